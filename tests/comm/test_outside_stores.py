@@ -47,7 +47,7 @@ def test_waits_run_out_with_torchs_errors(served):
 
 def test_a_port_is_taken_until_its_server_closes(served):
     handle, _ = served.serve(THIS, tcp(is_server=True))
-    assert served.serve(THIS, tcp(is_server=True)) == stores.port_taken(1)
+    assert served.serve(THIS, tcp(is_server=True)) == stores.port_taken(1, uses_libuv=True)
     served.serve(THIS, CloseStore(handle))
     assert served.serve(THIS, tcp(is_server=True))[1] == 1
 

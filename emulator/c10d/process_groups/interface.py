@@ -91,7 +91,9 @@ def reaching_the_backend(name: str, tensors: Sequence[torch.Tensor]) -> Abstract
         is_sparse = any(tensor.is_sparse for tensor in tensors)
     may_be_sparse = name == "allreduce" or "reduce_scatter" in name
     has_no_kernel = (is_sparse and not may_be_sparse) or not (tensors or "barrier" in name)
-    return _ToTheCpuKernel() if has_no_kernel else contextlib.nullcontext()
+    if has_no_kernel:
+        return _ToTheCpuKernel()  # type: ignore[no-untyped-call]
+    return contextlib.nullcontext()
 
 
 class WithoutOptionalMethods:

@@ -94,6 +94,11 @@ class EmulatedStore(dist.Store, metaclass=_StoreMeta):
 
     # The rest is torch's interface.
 
+    @property
+    def timeout(self) -> timedelta:
+        own: timedelta = _own_timeout(self)
+        return own
+
     def set(self, key: Text, value: Text, /) -> None:
         self._call("set", [key], as_bytes(value))
 

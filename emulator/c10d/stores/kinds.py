@@ -179,7 +179,7 @@ class PrefixStore(EmulatedStore):
     @property
     def timeout(self) -> timedelta:
         """Only C++ sets this store's own, and only for the length of a call."""
-        own: timedelta = super().timeout
+        own = super().timeout
         return self.underlying_store.timeout if own == _UNSET else own
 
     def set_timeout(self, timeout: Any, /) -> None:
