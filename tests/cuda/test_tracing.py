@@ -11,7 +11,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tests.running import error_of, values
+from tests.running import error_of, run, values
 
 
 class Block(nn.Module):
@@ -50,8 +50,6 @@ def exports(rank):
     x = torch.randn(4, 3, 8, device="cuda")
     for each in (program, program.run_decompositions(), torch.export.load(file)):
         torch.testing.assert_close(each.module()(x), model(x))
-    strict = torch.export.export(model.linear, (x,), strict=True)
-    torch.testing.assert_close(strict.module()(x), model.linear(x))
     assert "same device" in error_of(torch.export.export, model.linear, (x.cpu(),))
 
 
@@ -135,3 +133,15 @@ def exports_other_operators(rank):
 )
 def test_tracing_keeps_each_tensors_gpu(program, ranks):
     values(program, ranks, gpus=2, backend="nccl", wall_limit=120)
+
+
+@pytest.mark.slow
+def test_a_strict_export_works_or_is_refused():
+    def program(rank):
+        model, x = nn.Linear(2, 2).cuda(), torch.ones(2, device="cuda")
+        exported = torch.export.export(model, (x,), strict=True)
+        torch.testing.assert_close(exported.module()(x), model(x))
+
+    result = run(program, 1, gpus=1, wall_limit=120)
+    assert result.outcome == "ok" or "strict=True" in result.findings[0].message, str(result)
+    assert result.outcome == "ok" or torch.__version__ < "2.13"

@@ -14,6 +14,7 @@ from torch.fx.node import map_aggregate
 from emulator.cuda.devices import HOST, current_gpus
 from emulator.cuda.fake_devices import WITHOUT_GPUS, as_seen, fake_device, gpu_of
 from emulator.cuda.placement import tag_of, tag_untagged
+from emulator.model.source import Origin, origin
 from emulator.runtime.function_modes import all_modes
 from emulator.runtime.import_hooks import once_imported
 from emulator.runtime.patches import Patches
@@ -66,12 +67,12 @@ def _from_real(convert: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     return convert(*args, **kwargs)
 
 
-def _device_hint(hint: Callable[[Any], str], tensor: Any) -> str:
+def _device_hint(hint: Callable[..., str], tensor: Any, *args: Any, **kwargs: Any) -> str:
     """A few operators' shapes and dtypes depend on the kind of device."""
     return (
         "cuda"
         if isinstance(tensor, FakeTensor) and gpu_of(tensor.fake_device) is not None
-        else hint(tensor)
+        else hint(tensor, *args, **kwargs)
     )
 
 
@@ -83,9 +84,16 @@ def _create_node(create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 def _export(export: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Exporting sets torch's globals, so a rank on a thread must not wait in the midst of it."""
-    if gpus := current_gpus():
-        gpus.wait_for_values()
-    return export(*args, **kwargs)
+    if (gpus := current_gpus()) is None:
+        return export(*args, **kwargs)
+    gpus.wait_for_values()
+    try:
+        return export(*args, **kwargs)
+    except Exception as error:
+        traced = getattr(error, "real_stack", None) or ()  # the frames that Dynamo was reading
+        if any(origin(frame.filename) is Origin.DRYRANK for frame in traced):
+            gpus.rank.refuse("torch.export with strict=True, which traces into the virtual GPUs")
+        raise
 
 
 def _patch_export(patches: Patches, module: Any) -> None:
