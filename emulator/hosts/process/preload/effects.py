@@ -71,7 +71,8 @@ class EffectWatcher:
         if profile is not None:
             profile.disable()
         before, self._state = self._state, self._take_state()
-        if before.surroundings != self._state.surroundings:
+        # torch's compiler notes its cache folder in the environment, and finds it again without.
+        if profile is not None and before.surroundings != self._state.surroundings:
             self._reach = Reach.ALL_LATER
         if self._argv.was_read or before.process != self._state.process:
             self._reach = max(self._reach, Reach.IMPORTERS)
