@@ -17,6 +17,9 @@ from collections.abc import Collection
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
 from emulator.runtime.patches import Patches
 
 # Built-in functions, as the profiler names them. uuid, secrets, tempfile and unseeded generators
@@ -86,9 +89,8 @@ class EffectWatcher:
         return reach
 
     def _take_state(self) -> _State:
-        numpy, torch = sys.modules["numpy"], sys.modules["torch"]
         # Not `torch.get_rng_state`, which would be a call of the rank's torch function mode.
-        generators = pickle.dumps(numpy.random.get_state()), torch.default_generator.get_state()
+        generators = pickle.dumps(np.random.get_state()), torch.default_generator.get_state()
         process = os.fstat(1).st_size, threading.active_count(), sorted(os.listdir("/dev/fd"))
         return _State(
             (dict(vars(os.environ)["_data"]), list(sys.path)),

@@ -5,6 +5,7 @@ import sys
 import time
 
 import pytest
+import torch
 
 import dryrank
 from emulator.hosts.process.preload.shareable import survey
@@ -89,6 +90,13 @@ def test_a_library_is_judged_by_what_its_import_does(site, source):
     expected = ["outer_library"] * (source in THE_SAME)
     expected += ["plain_library"] * (source not in ENDS_SHARING)
     assert shareable("json", "outer_library", "plain_library") == (expected, source in THE_SAME)
+
+
+def test_a_variable_that_a_module_of_torchs_sets_does_not_end_sharing(site, monkeypatch):
+    site(torch_parts__setter="import os; os.environ['SET_BY_A_LIBRARY'] = '1'")
+    monkeypatch.setattr(torch, "__path__", [*torch.__path__, os.path.abspath("site/torch_parts")])
+    monkeypatch.setattr(torch, "setter", None, raising=False)
+    assert shareable("torch.setter", "plain_library") == (["plain_library"], True)
 
 
 @pytest.mark.parametrize(
