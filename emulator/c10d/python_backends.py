@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from emulator.c10d.process_groups import interface
+from emulator.c10d import backend_interface as interface
 from emulator.c10d.tensors.spans import tensors_in
 from emulator.c10d.timeouts import Timeout
 from emulator.runtime.patches import Patches

@@ -16,9 +16,9 @@ from torch.distributed import distributed_c10d
 from emulator.backends.ucc import checks
 from emulator.backends.ucc.traits import TRAITS
 from emulator.c10d import python_backends
+from emulator.c10d.backend_interface import WithoutOptionalMethods
 from emulator.c10d.dispatch import KernelSlot
 from emulator.c10d.operators import read_call
-from emulator.c10d.process_groups.interface import WithoutOptionalMethods
 from emulator.c10d.tensors.spans import tensors_in
 from emulator.c10d.timeouts import Timeout, as_timedelta
 from emulator.client.invocation import Invocation

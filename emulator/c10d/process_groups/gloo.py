@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from emulator.backends.gloo.caller import POLICY
 from emulator.backends.gloo.checks import enforce_failed
+from emulator.c10d.backend_interface import WithoutOptionalMethods
 from emulator.c10d.process_groups.generic import CpuBackend
-from emulator.c10d.process_groups.interface import WithoutOptionalMethods
 from emulator.c10d.timeouts import as_timedelta
 from emulator.runtime.current_rank import own_rank
 

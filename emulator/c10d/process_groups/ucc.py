@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from emulator.backends.ucc.caller import POLICY
+from emulator.c10d.backend_interface import WithoutOptionalMethods
 from emulator.c10d.process_groups.generic import StreamBackend
-from emulator.c10d.process_groups.interface import WithoutOptionalMethods
 from emulator.c10d.timeouts import Timeout, as_timedelta
 
 

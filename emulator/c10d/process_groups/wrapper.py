@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from emulator.backends.call_plans import BoundTransfer, CallTensors, Chunks, Transfer
 from emulator.backends.ordered_plans import are_uneven
-from emulator.c10d.process_groups import interface
+from emulator.c10d import backend_interface as interface
 from emulator.c10d.process_groups.base import BackendStandIn
 from emulator.c10d.profiler import record_event
 from emulator.c10d.python_backends import FORWARDED
