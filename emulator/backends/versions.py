@@ -36,6 +36,16 @@ def release() -> Release:
     return int(major), int(minor)
 
 
+@functools.cache
+def overrides(cls: str, method: str) -> bool:
+    """Whether a C++ class of c10d has its own method. Only its header says so, short of a call."""
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return True
+    header = Path(spec.origin).parent / f"include/torch/csrc/distributed/c10d/{cls}.hpp"
+    return not header.exists() or f" {method}(" in header.read_text()
+
+
 def lack_of(backend: str | None) -> str | None:
     """Says why the installed torch does not know this name of a backend, or returns None."""
     traits = registry.traits_of(backend)

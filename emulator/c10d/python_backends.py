@@ -233,6 +233,11 @@ def _to_all(name: str, method: _Method, group: Any, /, *args: Any, **kwargs: Any
     return None
 
 
+def _supports_reconfigure(real: property, group: Any) -> Any:
+    backend = backend_of(group)
+    return backend.supports_reconfigure if backend else real.__get__(group)
+
+
 def _merge(method: _Method, group: Any, *args: Any, **kwargs: Any) -> Any:
     if backend := backend_of(group):
         backend.refuse("ProcessGroup.merge_remote_group")
@@ -275,6 +280,13 @@ _GROUP_METHODS: dict[str, _Method] = {
     "merge_remote_group": _merge,
     "name": functools.partial(_to_the_default, "family_name"),
     "_get_backend_name": functools.partial(_to_the_default, "family_name"),
+    **{
+        name: functools.partial(_to_the_default, name)
+        for name in (
+            *("new_window", "reconfigure", "get_reconfigure_handle"),
+            *("register_abort_hook", "unregister_abort_hook"),
+        )
+    },
     **{name: functools.partial(forward, name) for name, forward in FORWARDED.items()},
 }
 
@@ -283,6 +295,9 @@ def install(patches: Patches) -> None:
     for name, around in _GROUP_METHODS.items():
         if hasattr(dist.ProcessGroup, name):
             patches.wrap(dist.ProcessGroup, name, around)
+    if real := vars(dist.ProcessGroup).get("supports_reconfigure"):
+        own = property(functools.partial(_supports_reconfigure, real))
+        patches.set(dist.ProcessGroup, "supports_reconfigure", own)
     if hasattr(module := dist.distributed_c10d, "_maybe_attach_flight_recorder"):
         patches.wrap(module, "_maybe_attach_flight_recorder", _attach_flight_recorder)
     patches.wrap(DistributedDataParallel, "_register_builtin_comm_hook", _use_built_in_hook)

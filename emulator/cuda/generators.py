@@ -9,10 +9,12 @@ from __future__ import annotations
 import contextlib
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import xxhash
+
+from emulator.runtime.current_rank import own_rank
 
 _STATE = struct.Struct("<QQ")
 _STEP = 4  # CUDA's offsets are multiples of this
@@ -72,6 +74,12 @@ class Generator(_CpuGenerator):
 
     def graphsafe_set_state(self, state: Any) -> Generator:
         return self.set_state(state.get_state())
+
+    if hasattr(_CpuGenerator, "philox_state"):
+
+        def philox_state(self, increment: int) -> NoReturn:
+            what = "Generator.philox_state, which serves a custom CUDA kernel"
+            own_rank(what).refuse(what)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Generator, (self._index,), (self._seed, self._offset)

@@ -107,16 +107,18 @@ def test_the_recorder_has_a_size_and_can_be_reset(monkeypatch, size, before, aft
 
 
 def dump_of_gloo(rank):
-    backend = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
-    backend.allreduce(torch.ones(2, 3)).wait()
-    backend.broadcast(torch.ones(4, dtype=torch.int32), 0).wait()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.all_reduce(torch.ones(2, 3))
+    dist.broadcast(torch.ones(4, dtype=torch.int32), 0)
     time.sleep(0.05)  # Gloo retires an entry on its own thread
     found = pickle.loads(c10d._dump_fr_trace(True, False))["entries"][-2:]
+    dist.destroy_process_group()
     keys = "profiling_name", "input_sizes", "output_dtypes", "collective_seq_id", "state", "retired"
     return columns(found, *keys)
 
 
-def test_gloos_recorder_is_as_the_real_one():
+def test_gloos_recorder_is_as_the_real_one(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     assert values(dump_of_gloo, 1, backend=None) == [dump_of_gloo(0)]
 
 

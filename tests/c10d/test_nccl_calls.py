@@ -10,6 +10,9 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, quantizat
 
 from emulator.cuda.streams import QUEUE_DEPTH
 from tests.running import error_of, run, values
+from tests.torch_versions import NCCL_IS_NCCL2
+
+needs_hooks = pytest.mark.skipif(NCCL_IS_NCCL2, reason="nccl2 has no completion hook")
 
 
 def connect(rank):
@@ -40,6 +43,7 @@ def test_a_timed_work_knows_how_long_it_was_on_the_gpu():
     assert (waiting, late) == (3000, 0)
 
 
+@needs_hooks
 def test_the_hook_hears_of_each_work_once():
     def program(rank):
         connect(rank)
@@ -62,6 +66,7 @@ def test_the_hook_hears_of_each_work_once():
     assert values(program, backend="nccl") == [(["ValueError", "DistBackendError"], works)] * 2
 
 
+@needs_hooks
 def test_a_hook_does_not_hold_up_the_gpu_while_the_host_waits_for_a_store():
     def program(rank):
         connect(rank)

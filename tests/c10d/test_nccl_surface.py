@@ -9,16 +9,22 @@ import torch.distributed as dist
 from tests.c10d.test_backend_surface import MESSAGES, STUBS, c10d, gloo, outcome, sample
 from tests.running import run, values
 from tests.torch_stubs import binding_surface, calls_of, stub_surface, unaccepted
+from tests.torch_versions import NCCL_IS_NCCL2, by_nccl
 
 REAL = getattr(c10d, "ProcessGroupNCCL", None)  # only a CUDA build has it
 REFUSED = {
     *("allocate_tensor", "mem_allocator", "_comm_ptr", "suspend", "resume", "memory_stats"),
     # Only newer releases of torch have these.
-    *("split", "merge", "reconfigure", "get_reconfigure_handle", "new_window"),
+    *("comm_ptr", "merge", "reconfigure", "get_reconfigure_handle", "new_window"),
     *("register_abort_hook", "unregister_abort_hook"),
 }
 # What real NCCL says of the sample arguments, where Gloo takes them.
 OWN_ERRORS = "does not support (allgather_coalesced|monitoredBarrier)|cannot be empty"
+if NCCL_IS_NCCL2:
+    REFUSED.add("allgather_coalesced")
+    OWN_ERRORS += "|Only ProcessGrouppNCCL supports"
+else:
+    REFUSED.add("split")
 
 
 def nccl():
@@ -28,9 +34,10 @@ def nccl():
 
 
 def sample_on_a_gpu(parameter):
-    by_name = {"timeout": 12.5, "pool": None}
-    if parameter.name in by_name:
-        return by_name[parameter.name]
+    if parameter.name == "timeout":
+        return 12.5
+    if "MemPool" in parameter.annotation:
+        return None
     if "Work" in parameter.annotation:
         return nccl().barrier()
     with torch.device("cuda"):
@@ -66,7 +73,11 @@ def test_every_call_on_nccl_works_or_is_refused_by_name():
 
 def test_nccl_and_its_options_have_the_constructors_and_fields_of_the_stubs():
     def program(rank):
-        backend = dist.ProcessGroupNCCL(dist.HashStore(), 0, 1, timeout=30.0)
+        given = {"timeout": 30.0}
+        if NCCL_IS_NCCL2:  # it takes a timeout only within its options
+            given = {"options": dist.ProcessGroupNCCL.Options()}
+            given["options"]._timeout = 30.0
+        backend = dist.ProcessGroupNCCL(dist.HashStore(), 0, 1, **given)
         options = backend.options
         objects = {
             "ProcessGroupNCCL": backend,
@@ -104,7 +115,9 @@ def walk_a_work(rank, make, device, surface):
                 "_get_duration": "RuntimeError: getDuration only works if timing was enabled",
                 "block_current_stream": (None, []),
                 "get_future_result": ("Future", []),
-                "is_success": "NotImplementedError: WorkNCCL::isSuccess() is deprecated",
+                "is_success": by_nccl(
+                    "NotImplementedError: WorkNCCL::isSuccess() is deprecated", (True, [])
+                ),
             },
         ),
     ],
@@ -119,3 +132,13 @@ def test_every_method_of_a_work_gives_what_real_gloos_gives_unless_nccl_has_its_
     (seen,) = values(walk_a_work, 1, args=(make, device, called), backend=None, gpus=1)
     assert len(real) > 14
     assert seen == {call: own.get(call[0], value) for call, value in real.items()}
+
+
+def results_of_works(rank):
+    works = [gloo().allreduce(torch.ones(1), op) for op in (dist.ReduceOp.SUM, dist.ReduceOp.BAND)]
+    return [work.get_future_result().wait() for work in works]
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 16), reason="Gloo's Work has no such future yet")
+def test_the_result_of_a_work_on_gloo_says_whether_it_failed():
+    assert run(results_of_works, 1, backend=None).values == [results_of_works(0)]

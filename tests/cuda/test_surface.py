@@ -122,9 +122,16 @@ def public_callables():
                     yield module, name, value
 
 
+def signature_of(value):
+    try:
+        return inspect.signature(value)
+    except ValueError:  # a class whose constructor is in C++
+        return inspect.Signature()
+
+
 def test_every_public_function_and_class_works_or_is_refused():
     found = [
-        (module, name, inspect.signature(value))
+        (module, name, signature_of(value))
         for module, name, value in public_callables()
         if not NOT_CALLED.fullmatch(name)
     ]

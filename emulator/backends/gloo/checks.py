@@ -5,10 +5,7 @@ The functions that return an error are for those that Gloo reports only in wait(
 
 from __future__ import annotations
 
-import functools
-import importlib.util
 from collections.abc import Sequence
-from pathlib import Path
 
 from emulator.backends import versions
 from emulator.backends.common_checks import (
@@ -40,14 +37,9 @@ def checks_of(method: str) -> ArgumentChecks:
     return ArgumentChecks(f"ProcessGroupGloo::{method}")
 
 
-@functools.cache
 def has_list_all_to_all() -> bool:
-    """torch 2.11's Gloo has none. Only its header says so, short of opening a real group."""
-    torch = importlib.util.find_spec("torch")
-    if torch is None or torch.origin is None:
-        return True
-    header = Path(torch.origin).parent / "include/torch/csrc/distributed/c10d/ProcessGroupGloo.hpp"
-    return not header.exists() or " alltoall(" in header.read_text()
+    """torch 2.11's Gloo has none."""
+    return versions.overrides("ProcessGroupGloo", "alltoall")
 
 
 def dtype_error(dtype: str) -> str | None:

@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 
+from emulator.backends import versions
 from emulator.backends.call_plans import (
     BoundPlan,
     BoundTransfer,
@@ -114,6 +115,8 @@ def _bind_all_gather_coalesced(call: CallSpec, tensors: CallTensors) -> BoundPla
 
 
 def gather(call: CallSpec) -> Plan:
+    if call.operator.is_whole and not versions.overrides("ProcessGroupGloo", "gather_single"):
+        raise RuntimeError("Backend gloo does not support gather_single")
     arguments = checks_of("gather")
     arguments.root(call)
     arguments.single(call.sources, "input ")

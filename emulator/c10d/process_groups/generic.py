@@ -69,7 +69,7 @@ class CpuBackend(BackendStandIn):
         if handle is None:
             return None
         record_events(self.group.policy, handle)
-        work = Work(self.owner, handle)
+        work = Work(self.owner, handle, self._get_sequence_number_for_group())
         work.hand_to_the_caller()
         return work
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from emulator.backends.nccl import caller
 from emulator.c10d.process_groups.nccl import ProcessGroupNCCL
+from emulator.c10d.python_backends import PythonBackend
 from emulator.c10d.works.nccl_work import NcclWork
 from emulator.c10d.works.stream_work import StreamWork
 from emulator.client.invocation import Invocation
@@ -60,6 +61,14 @@ class ProcessGroupNCCL2(ProcessGroupNCCL):
 
     # The rest is torch's interface.
 
+    # It leaves these to the base class, which raises.
+    _register_on_completion_hook = PythonBackend._register_on_completion_hook
+    _wait_for_pending_works = PythonBackend._wait_for_pending_works
+
+    @property
+    def comm_ptr(self) -> int:
+        return self._comm_ptr()
+
     @property
     def supports_splitting(self) -> bool:  # type: ignore[override]
         return self._is_initialized() or not self._is_lazy()
@@ -68,11 +77,9 @@ class ProcessGroupNCCL2(ProcessGroupNCCL):
         self.owner.run(self.group.check_usable(device.index))
         self.owner.run(self.group.connect_whole_group(device.index))
 
-    def split(
-        self, store: dist.Store, ranks: Sequence[int], options: Any
-    ) -> ProcessGroupNCCL | None:
+    def split(self, store: dist.Store, ranks: Sequence[int], opts: Any) -> ProcessGroupNCCL | None:
         self.perform_nocolor_split(self.device_to_split_on())
-        return self.child_of_the_split(store, ranks, options) if self.rank() in ranks else None
+        return self.child_of_the_split(store, ranks, opts) if self.rank() in ranks else None
 
     def get_error(self) -> Any:
         return _c10d.ErrorType.COMM_ERROR if self.group.is_aborted else super().get_error()

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import pickle
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 
+from emulator.backends import versions
 from emulator.backends.call_plans import BoundTransfer, CallTensors, Chunks, Transfer
 from emulator.backends.ordered_plans import are_uneven
 from emulator.c10d import backend_interface as interface
@@ -145,7 +146,13 @@ def _of_the_wrapped(name: str) -> property:
     )
 
 
+def _reject_a_timeout(wrapper: _ProcessGroupWrapper, timeout: object) -> NoReturn:
+    raise RuntimeError(f"Backend {wrapper.name()} does not support setting timeout")
+
+
 # All else is the wrapped backend's, including what only a ProcessGroup can ask of a backend.
 for _name in (interface.NAMES | FORWARDED.keys() | {"options"}) - interface.COLLECTIVES:
-    if _name not in ("get_error", "Options"):
+    if _name not in ("get_error", "Options", "supports_reconfigure"):
         setattr(_ProcessGroupWrapper, _name, _of_the_wrapped(_name))
+if not versions.overrides("ProcessGroupWrapper", "setTimeout"):  # as in torch 2.11
+    _ProcessGroupWrapper.set_timeout = _reject_a_timeout  # type: ignore[assignment, method-assign]

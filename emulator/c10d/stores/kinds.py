@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
+from emulator.backends import versions
 from emulator.backends.stores import StoreKind
 from emulator.c10d.stores import outside, real_sockets
 from emulator.c10d.stores.arguments import as_integer, as_key, reject
@@ -26,6 +28,10 @@ from emulator.runtime.patches import Patches
 
 _PORTS = range(1 << 16)
 _UNSET = timedelta(milliseconds=-1)
+_ONLY_LIBUV = (
+    "TCPStore use_libuv=False (USE_LIBUV=0, ?use_libuv=0) is deprecated and ignored since PyTorch "
+    "2.16: libuv is the only backend. Remove the option to silence this warning."
+)
 
 
 def _is_served(port: int | None = None) -> bool:
@@ -66,6 +72,9 @@ class TCPStore(EmulatedStore):
         self._check_options(newer_options)
         if (size := -1 if world_size is None else as_integer(world_size)) == 0:
             raise ValueError("TCPStore world size cannot be 0")
+        if not use_libuv and versions.release() >= (2, 16):
+            warnings.warn(_ONLY_LIBUV, FutureWarning, stacklevel=3)
+            use_libuv = True
         if is_master and master_listen_fd is not None:
             port = real_sockets.take_over(master_listen_fd, port, use_libuv)
         request = OpenStore(

@@ -12,7 +12,14 @@ import torch
 
 from emulator.c10d.tensors.races import RaceWatcher
 from emulator.c10d.works.futures import FutureDriver
-from emulator.c10d.works.work import BaseWork, leave_the_registry, nanoseconds
+from emulator.c10d.works.work import (
+    COMM_ERROR,
+    SUCCESS,
+    TIMEOUT,
+    BaseWork,
+    leave_the_registry,
+    nanoseconds,
+)
 from emulator.client.invocation import OBJECT_FUNCTIONS
 from emulator.client.stream_ops import StreamHandle
 from emulator.cuda.devices import Gpus
@@ -22,8 +29,6 @@ from emulator.model.source import CallSite
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.current_rank import own_rank
 from emulator.runtime.rank import Rank
-
-_SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)  # torch's WorkResult
 
 
 def _order_kernels(
@@ -120,10 +125,10 @@ class StreamWork(BaseWork):
         def report() -> None:
             if not self.handle.has_verdict or torch._C.Future.done(future):
                 return
-            if (error := self.exception()) is None:
-                future.set_result(_SUCCESS)
+            if (error := self.handle.observe_errors()) is None:
+                future.set_result(SUCCESS)
             else:
-                future.set_result(_TIMEOUT if "timeout" in str(error) else _COMM_ERROR)
+                future.set_result(TIMEOUT if "timeout" in str(error) else COMM_ERROR)
 
         for op in self.handle.ops:
             op.on_verdict.append(report)

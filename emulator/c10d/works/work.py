@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from emulator.backends import versions
 from emulator.c10d.tensors.races import RaceWatcher, Watch
 from emulator.c10d.works.futures import FutureDriver
 from emulator.c10d.works.kept import KeptWorks
@@ -23,6 +24,7 @@ from emulator.runtime.rank import Rank
 
 _OP_TYPES = torch._C._distributed_c10d.OpType  # type: ignore[attr-defined]
 _is_registering = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input
+SUCCESS, TIMEOUT, COMM_ERROR = range(3)  # torch's WorkResult
 
 
 def nanoseconds(timeout: timedelta | float | None) -> int:
@@ -86,11 +88,14 @@ class BaseWork(dist.Work):
     def _value(self) -> list[Any]:
         return [list(item) if isinstance(item, Sequence) else item for item in self._result]
 
-    def exception(self) -> Any:
-        return self.handle.observe_errors()
+    # Where the binding returns a C++ type, as in torch 2.11, every call of it raises TypeError.
+    if "exception_ptr" not in (dist.Work.exception.__doc__ or ""):
+
+        def exception(self) -> Any:
+            return self.handle.observe_errors()
 
     def is_success(self) -> bool:
-        return self.exception() is None
+        return self.handle.observe_errors() is None
 
     def _get_op_type(self) -> int:
         return int(_OP_TYPES.__members__[self.handle.op_type])
@@ -119,7 +124,7 @@ class BaseWork(dist.Work):
         if not self.handle.is_over:
             return
         self._settle()
-        if error := self.exception():
+        if error := self.handle.observe_errors():
             future.set_exception(error)
         else:
             future.set_result(self._value())
@@ -129,6 +134,10 @@ class Work(BaseWork):
     """Of a backend that runs calls on worker threads."""
 
     handle: CpuHandle
+
+    def __init__(self, rank: Rank, handle: CpuHandle, number: int) -> None:
+        super().__init__(rank, handle)
+        self._number = number
 
     def __del__(self) -> None:
         if (drop := self.handle.cancellation()) is not None:
@@ -188,3 +197,21 @@ class Work(BaseWork):
                 "work result does not support list of lists, use .getFuture() and value()"
             )
         return value
+
+    if hasattr(dist.Work, "_get_sequence_number"):
+
+        def _get_sequence_number(self) -> int:
+            if not (self.handle.has_future or self.handle.is_message):
+                raise RuntimeError("This Backend doesn't support getSequencenumber.")
+            return self._number
+
+    if versions.overrides("ProcessGroupGloo", "getFutureResult"):
+
+        def get_future_result(self) -> torch.futures.Future[Any]:
+            """Gloo counts a timeout as any other error."""
+            if not self.handle.has_future:
+                self._rank.refuse("get_future_result of a message or a reduce-scatter on Gloo")
+            handle = self.handle
+            return self.get_future().then(
+                lambda _: COMM_ERROR if handle.observe_errors() else SUCCESS
+            )

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from emulator.backends import versions
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.recorder_entries import DumpOptions, Entry
 from emulator.model.source import CallSite, Frame
@@ -106,9 +107,12 @@ def _state(calls: Sequence[Call], is_timed: bool, now: int) -> _State:
     started = calls[0].arrival if is_timed else None
     ends = [call.ended for call in calls if call.ended is not None and call.ended <= now]
     is_over = len(ends) == len(calls)
-    if not calls[0].group.traits.records_completion:  # Gloo retires entries without completing them
+    has_succeeded = is_over and all(call.error is None for call in calls)
+    # Gloo retires entries without completing them. Since torch 2.16 a hook completes them for it.
+    is_hooked = has_succeeded and versions.release() >= (2, 16)
+    if not (calls[0].group.traits.records_completion or is_hooked):
         return _State(is_retired=is_over)
-    if is_over and all(call.error is None for call in calls):
+    if has_succeeded:
         return _State(started, max(ends), is_retired=True)
     return _State(started)
 
