@@ -62,7 +62,11 @@ FUNCTIONS: dict[str, Override] = {
     "set_default_tensor_type": _set_default_type,
     **{
         path: refusing(f"torch.{path}")
-        for path in ("cuda._get_pynvml_handler", "cuda.memory._use_uvm")
+        for path in (
+            *("cuda._get_pynvml_handler", "cuda.memory._use_uvm", "cuda.gds.gds_deregister_buffer"),
+            "cuda.green_contexts.get_num_locality_domains",
+            "cuda.green_contexts.is_localization_supported",
+        )
     },
     **{
         f"cuda.graphs.register_graph_{moment}_hook": refusing("a hook on every CUDA graph")
@@ -84,7 +88,7 @@ CLASSES: dict[str, Override] = {
     path: refusing(f"torch.{path}")
     for path in (
         *("cuda.CUDAPluggableAllocator", "cuda.MemPool", "cuda.HostMemPool"),
-        *("cuda.GreenContext", "cuda.gds.GdsFile"),
+        *("cuda.GreenContext", "cuda.gds.GdsFile", "cuda.LocalizedAllocator"),
     )
 }
 

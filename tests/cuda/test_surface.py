@@ -22,7 +22,7 @@ BINDING = r"_(?:cuda|accelerator|nccl|gds|host)_\w+"
 # These need no GPU, or have tests of their own.
 NOT_WALKED = {"amp", "sparse", "make_graphed_callables", "classproperty"}
 # These are errors, tensor types, or tools that read and write files.
-NOT_CALLED = re.compile(r"\w+(Error|Tensor|_in_file)|export_\w+")
+NOT_CALLED = re.compile(r"\w+(Error|Tensor|_in_file)|(export|dump)_\w+")
 REAL = {  # taken before any run replaces them
     "stream": (torch.cuda.Stream, torch.Stream),
     "event": (torch.cuda.Event, torch.Event),
@@ -63,7 +63,9 @@ def value_for(parameter):
         "fn|hook|cb": lambda: str,
         "msg|env|.*name|path.*|code_string": lambda: "",
         "fraction": lambda: 1.0,
-        "pool": lambda: types.SimpleNamespace(id=torch.cuda.graph_pool_handle()),
+        "pool": lambda: types.SimpleNamespace(
+            id=torch.cuda.graph_pool_handle(), allocator_device=None
+        ),
         "mempool_id": torch.cuda.graph_pool_handle,
         "allocator": lambda: torch.cuda.memory._CUDAAllocator(None),
     }
@@ -80,6 +82,8 @@ def value_for(parameter):
 def outcome_of(function, signature, by_keyword):
     """Returns the error that the program would be blamed for, or None."""
     calls = list(calls_of(signature, value_for))
+    if "*inputs" in str(signature):  # it needs at least one sequence, with an item for each stream
+        calls = [([*calls[0][0], [1]], {})]
     for args, kwargs in calls if by_keyword else calls[::2]:
         try:
             result = function(*args, **kwargs)
