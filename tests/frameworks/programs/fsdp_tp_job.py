@@ -55,12 +55,15 @@ def build():
 
 def train(model, batches):
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, foreach=True)
-    for tokens in batches:
+
+    def step(tokens):
         loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        yield loss.detach()
+        return loss.detach()
+
+    return map(step, batches)
 
 
 mesh = init_device_mesh("cuda", (2, 2), mesh_dim_names=("dp", "tp"))
