@@ -20,8 +20,8 @@ from emulator.comm.protocol import Exit
 from emulator.hosts.process import child
 from emulator.hosts.process.channel import Channel
 from emulator.hosts.process.preload.modules import import_quietly
-from emulator.hosts.process.preload.trials import import_what_ranks_can_share
 from emulator.hosts.process.servers import settings
+from emulator.hosts.process.servers.import_trials import import_what_ranks_can_share
 from emulator.hosts.process.servers.pool import (
     CloneCommand,
     PrepareCommand,
