@@ -67,6 +67,20 @@ def _compute_in_bfloat16(patches: Patches, interpreter: Any) -> None:
     def constant(builder: object, value: float) -> Any:
         return handle(np.array([value], ml_dtypes.bfloat16), bfloat16)
 
+    # The native code that loads and stores knows only NumPy's own dtypes.
+    def bits(values: Any) -> Any:
+        return values.view(np.uint16) if values.dtype == ml_dtypes.bfloat16 else values
+
+    def load(real: Any, addresses: Any, mask: Any, other: Any, dtype: Any) -> Any:
+        if dtype != ml_dtypes.bfloat16:
+            return real(addresses, mask, other, dtype)
+        return real(addresses, mask, bits(other), np.dtype(np.uint16)).view(dtype)
+
+    def store(real: Any, addresses: Any, values: Any, mask: Any) -> Any:
+        return real(addresses, bits(values), mask)
+
+    patches.wrap(interpreter._interpreter, "load", load)
+    patches.wrap(interpreter._interpreter, "store", store)
     patches.wrap(interpreter, "_get_np_dtype", numpy_dtype)
     patches.set(interpreter.InterpreterBuilder, "cast_impl", cast)
     patches.set(interpreter.InterpreterBuilder, "get_bf16", constant)
