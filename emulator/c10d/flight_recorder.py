@@ -9,6 +9,7 @@ import pickle
 import sys
 from collections.abc import Callable
 
+from emulator.backends import versions
 from emulator.backends.nccl import rules
 from emulator.backends.nccl.traits import TRAITS as NCCL
 from emulator.backends.registry import DEFAULT_BACKEND, traits_of
@@ -52,7 +53,9 @@ def _dump(
         is_only_active=bool(is_only_active),
     )
     if recorder != NCCL.name:
-        options = options._replace(library_version="")
+        options = options._replace(
+            library_version="", is_fed_by_a_hook=versions.release() >= (2, 16)
+        )
     rank.sleep(_TIME_TO_DUMP)
     dump: bytes = rank.ask(DumpRecorder(recorder, options, is_json))
     return dump

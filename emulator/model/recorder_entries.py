@@ -48,6 +48,7 @@ class DumpOptions(NamedTuple):
     has_stacks: bool = True
     is_only_active: bool = False
     library_version: str = ""
+    is_fed_by_a_hook: bool = False  # as Gloo's recorder is since torch 2.16
 
 
 class DumpFile(NamedTuple):

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from emulator.backends import versions
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.recorder_entries import DumpOptions, Entry
 from emulator.model.source import CallSite, Frame
@@ -45,7 +44,7 @@ def contents_of(
     options: DumpOptions,
 ) -> Contents:
     """`groups` is by name and description."""
-    states = _states(recorded, moment.now)
+    states = _states(recorded, moment.now, options.is_fed_by_a_hook)
     contents: Contents = {
         "version": VERSION,
         "comm_lib_version": options.library_version,
@@ -85,7 +84,7 @@ def as_json(contents: Contents) -> bytes:
     return json.dumps(result, sort_keys=True, separators=(",", ":")).encode()
 
 
-def _states(recorded: Sequence[Recorded], now: int) -> list[_State]:
+def _states(recorded: Sequence[Recorded], now: int, is_hooked: bool) -> list[_State]:
     """The calls of a batch have the same numbers, and its closing entry stands for them all."""
 
     def numbers(entry: Entry) -> tuple[int, int, int]:
@@ -96,21 +95,20 @@ def _states(recorded: Sequence[Recorded], now: int) -> list[_State]:
         if not entry.has_state:
             batches[numbers(entry)].append(call)
     return [
-        _state([*batches.get(numbers(entry), ()), call], entry.is_timed, now)
+        _state([*batches.get(numbers(entry), ()), call], entry.is_timed, now, is_hooked)
         if entry.has_state
         else _State()
         for entry, call in recorded
     ]
 
 
-def _state(calls: Sequence[Call], is_timed: bool, now: int) -> _State:
+def _state(calls: Sequence[Call], is_timed: bool, now: int, is_hooked: bool) -> _State:
     started = calls[0].arrival if is_timed else None
     ends = [call.ended for call in calls if call.ended is not None and call.ended <= now]
     is_over = len(ends) == len(calls)
     has_succeeded = is_over and all(call.error is None for call in calls)
-    # Gloo retires entries without completing them. Since torch 2.16 a hook completes them for it.
-    is_hooked = has_succeeded and versions.release() >= (2, 16)
-    if not (calls[0].group.traits.records_completion or is_hooked):
+    # By itself, Gloo retires entries without completing them.
+    if not (calls[0].group.traits.records_completion or (is_hooked and has_succeeded)):
         return _State(is_retired=is_over)
     if has_succeeded:
         return _State(started, max(ends), is_retired=True)
