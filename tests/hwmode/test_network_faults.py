@@ -2,6 +2,7 @@
 
 import os
 import socket
+import stat
 import subprocess
 import sys
 import textwrap
@@ -128,6 +129,8 @@ AS_A_USER = """
 
 
 def test_an_ordinary_user_keeps_their_ids_and_gains_no_access(namespaces):
+    if not Path("/dev/net/tun").stat().st_mode & stat.S_IWOTH:
+        pytest.skip("only root may open /dev/net/tun here")
     command = [sys.executable, "-uc", textwrap.dedent(AS_A_USER)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         lines = [process.stdout.readline() for _ in range(2)]

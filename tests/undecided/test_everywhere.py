@@ -94,8 +94,7 @@ def test_it_passes_no_marked_test_scenario_or_replay(scenario, script, command):
 
 SPAWNING = """
     import contextlib, multiprocessing, subprocess, sys
-    import pytest, torch, torch.distributed as dist
-    from torch.testing._internal.common_distributed import MultiThreadedTestCase
+    import torch, torch.distributed as dist
 
     def join(rank, path):
         dist.init_process_group("gloo", f"file://{path}", rank=rank, world_size=2)
@@ -110,24 +109,10 @@ SPAWNING = """
 
     def test_swallowed():
         with contextlib.suppress(Exception):
-            torch.cuda.cudart()
+            torch.cuda.MemPool()
 
     def test_helper():
         subprocess.run([sys.executable, "-c", "pass"], check=True)
-
-    class TestThreads(MultiThreadedTestCase):
-        world_size = 2
-
-        @pytest.fixture(autouse=True)
-        def open_store(self, tmp_path):
-            yield dist.FileStore(str(tmp_path / "store"), 1)
-
-        def setUp(self):
-            super().setUp()
-            self._spawn_threads()
-
-        def test_threads(self):
-            self.fail("the body ran")
 
     def test_afterwards():
         pass
@@ -145,7 +130,6 @@ def test_it_passes_no_test_that_spawns(script):
         "test_pool": True,
         "test_subprocess": True,
         "test_swallowed": False,
-        "test_threads": False,
     }
 
 

@@ -128,7 +128,8 @@ class NcclCalls(StreamBackend):
         self.owner.thread.part(_NcclGroupCalls).depth += 1
 
     def _group_end(self) -> None:
-        self.owner.thread.part(_NcclGroupCalls).depth -= 1
+        calls = self.owner.thread.part(_NcclGroupCalls)
+        calls.depth = max(0, calls.depth - 1)
 
     def _add_ephemeral_timeout(self, timeout: timedelta | float) -> None:
         self.group.extend_timeout(nanoseconds(timeout))
