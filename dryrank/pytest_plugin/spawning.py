@@ -21,6 +21,7 @@ from emulator.diagnosis.findings import CODES
 from emulator.errors import FindingWarning, InputError
 from emulator.hosts.process.preload.modules import find_preloads, import_quietly
 from emulator.launch.in_process_parent import InProcessParent
+from emulator.launch.restarts import Execution
 from emulator.model.job import (
     DEFAULT_SPAWNED,
     Function,
@@ -69,7 +70,8 @@ class SpawningPlugin:
         )
         self._trial = Trial(job, "", frozenset())
         self._parent = InProcessParent(job, _echo, _fail_on_deadlock)
-        self._reported: set[str] = set()  # ranks and findings may outlive a test
+        # Ranks and their findings may outlive a test. A set of ranks is known by its first output.
+        self._reported: set[tuple[object, str]] = set()
         self._is_interrupted = False
         self._parent.open()
 
@@ -106,7 +108,7 @@ class SpawningPlugin:
             with self._parent.active():
                 self._parent.let_ranks_finish()
         executions = self._parent.take_executions(report.failed)
-        results = [result_of_generations(self._trial, execution) for execution in executions]
+        results = list(filter(None, map(self._unreported_part, executions)))
         if report.when == "teardown":
             for notice in self._parent.end_if_unused():
                 with warnings.catch_warnings():  # an error in this hook would end the session
@@ -114,17 +116,19 @@ class SpawningPlugin:
                     warnings.warn(pytest.PytestWarning(notice), stacklevel=1)
         if report.failed and self._parent.has_used_a_pool:
             add_note(item, _POOL_NOTE)
-        for result in filter(None, map(self._unreported_part, results)):
+        for result in results:
             is_undecided = result.outcome == "undecided"
             if report.passed and (is_undecided or not trace_of(result).parent_saw_failure):
                 _report_unnoticed_failure(item, report, result)
             elif report.failed:
                 add_note(item, str(result))
 
-    def _unreported_part(self, result: Result) -> Result | None:
-        """A test is not judged by what an earlier test of the same run was told."""
-        new = [it for it in result.findings if it.text not in self._reported or not result.ranks]
-        self._reported.update(finding.text for finding in new)
+    def _unreported_part(self, execution: Execution) -> Result | None:
+        """A test is not judged by what an earlier test was told about the same ranks."""
+        result = result_of_generations(self._trial, execution)
+        ranks = next(iter(execution.outputs), object())
+        new = [it for it in result.findings if (ranks, it.text) not in self._reported]
+        self._reported.update((ranks, finding.text) for finding in new)
         if not new:
             return None
         outcome = next((it.kind for it in new if it.kind != "warning"), "ok")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
+import itertools
 import os
 import pickle
 import signal
@@ -20,8 +21,8 @@ from emulator.comm.protocol import Exit
 from emulator.hosts.process import child
 from emulator.hosts.process.channel import Channel
 from emulator.hosts.process.preload.modules import import_quietly
+from emulator.hosts.process.preload.shareable import first_unshareable
 from emulator.hosts.process.servers import settings
-from emulator.hosts.process.servers.import_trials import import_what_ranks_can_share
 from emulator.hosts.process.servers.pool import (
     CloneCommand,
     PrepareCommand,
@@ -34,6 +35,9 @@ from emulator.launch.worker import rank_main, set_up_rank
 from emulator.runtime.current_rank import disown_this_thread
 from emulator.runtime.patches import Patches
 
+_MOST_LIBRARIES = 200  # a trial reports an index as its exit code
+_LONGEST_TRIAL = 120.0  # in seconds
+
 
 class RankServer:
     def __init__(self, fd: int) -> None:
@@ -42,7 +46,7 @@ class RankServer:
         self._reused: ReusedInterpreter | None = None
         self._rank_pids: set[int] = set()
         self._clone_pids: set[int] = set()
-        self._tried: set[str] = set()
+        self._unshareable: set[str] = set()
 
     def serve(self) -> NoReturn:
         """Carries out commands until the engine's process closes the socket."""
@@ -83,10 +87,29 @@ class RankServer:
             self._reused.keep_imports()
 
     def _import_libraries(self, command: PrepareCommand) -> None:
-        libraries = command.preloads.libraries
-        if untried := {name for name in libraries if name not in sys.modules} - self._tried:
-            self._tried |= untried
-            import_what_ranks_can_share(libraries, pickle.loads(command.job), self._seams)
+        """Tries the libraries in a fork, since an import cannot be undone.
+
+        If ranks can share them all, that fork takes over as the server, and this process waits.
+        An import that does not end is left to the ranks, where the wall-clock limit applies.
+        """
+        candidates = itertools.takewhile(
+            lambda name: name not in self._unshareable, command.preloads.libraries
+        )
+        libraries = [name for name in candidates if name not in sys.modules][:_MOST_LIBRARIES]
+        while libraries:
+            if (trial := os.fork()) == 0:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.setitimer(signal.ITIMER_REAL, min(command.wall_limit, _LONGEST_TRIAL))
+                culprit = first_unshareable(libraries, command.rank_variables)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                if culprit is None:
+                    return
+                _exit(culprit + 1)
+            if (code := child.wait_for_exit(trial)) == 0:
+                _exit(0)
+            culprit = max(code - 1, 0)
+            self._unshareable.add(libraries[culprit])
+            del libraries[culprit:]
 
     def _start_rank(self, command: StartRankCommand) -> None:
         channel = Channel(*self._receive_descriptors(2))

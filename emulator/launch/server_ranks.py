@@ -23,8 +23,6 @@ from emulator.hosts.process.servers.pool import (
 )
 from emulator.model.job import Function, Job, Script
 
-_FEWEST_TO_SHARE = 3  # ranks of a server. Finding what they can share takes about three imports
-
 
 def start_from_servers(
     job: Job, hosts: Sequence[ProcessHost], folder: str, stack: contextlib.ExitStack
@@ -42,15 +40,18 @@ def start_from_servers(
         servers.extend(map(pool.acquire, environments))
         learned = torch_imports.modules_for_reuse(job.program) if is_reused else ()
         preloads = Preloads((*preloads.torch, *learned))
-    if not is_keeping_warm() and len(servers) < _FEWEST_TO_SHARE * len(set(servers)):
-        preloads = preloads._replace(libraries=())
-    prepare = PrepareCommand(preloads, data, import_path(), fork, is_reused)
+    prepare = _prepare_command(job, preloads)._replace(fork=fork, is_reused=is_reused)
     for server in dict.fromkeys(servers):
         server.prepare(prepare)
     process_state = os.getcwd(), import_path(), dict(os.environ)
     for index, (host, server) in enumerate(zip(hosts, servers, strict=True)):
         spawn = StartRankCommand(index, folder, data, *process_state, fork)
         host.attach(server.spawn(spawn, host.rank_end))
+
+
+def _prepare_command(job: Job, preloads: Preloads) -> PrepareCommand:
+    variables = tuple(job.environment(0))
+    return PrepareCommand(preloads, variables, import_path(), job.options.wall_limit)
 
 
 def _release(pool: Pool | None, servers: list[ServerProcess], hosts: Sequence[ProcessHost]) -> None:
@@ -75,7 +76,7 @@ def warm_up(job: Job, hash_seeds: Iterable[int]) -> None:
     with pool_for_a_run() as pool:
         for seed in hash_seeds if can_fork() else ():
             server = pool.get((*preloads.variables, ("PYTHONHASHSEED", str(seed))))
-            server.prepare(PrepareCommand(preloads, pickled(job), import_path()))
+            server.prepare(_prepare_command(job, preloads))
 
 
 def fixed_hash_seed() -> str | None:

@@ -26,19 +26,6 @@ class Patches(contextlib.ExitStack):
         # One callback restores them all, since even a small run makes dozens.
         self._originals: list[tuple[object, str, object]] = []
         self.callback(_restore, self._originals)
-        self._nested: list[Patches] = []
-
-    def enter_context(self, context: Any) -> Any:
-        if isinstance(context, Patches):
-            self._nested.append(context)
-        return super().enter_context(context)
-
-    def current_values(self) -> dict[tuple[int, str], object]:
-        """Returns what each patched attribute holds now, by its owner's id and its name."""
-        values = {(id(owner), name): vars(owner).get(name) for owner, name, _ in self._originals}
-        for nested in self._nested:
-            values |= nested.current_values()
-        return values
 
     def set(self, owner: object, name: str, value: object) -> None:
         self._originals.append((owner, name, vars(owner).get(name, _ABSENT)))

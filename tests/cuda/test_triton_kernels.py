@@ -87,3 +87,10 @@ def test_a_kernel_that_leaves_its_arguments_is_refused_by_name():
     result = dryrank.run(program, 1)
     assert result.outcome == "undecided"
     assert "add_sums_of_squares (it uses memory outside" in " ".join(str(result).split())
+
+
+def test_a_compiled_kernel_is_refused_by_name():
+    def program(rank):
+        return with_libdevice.warmup(torch.ones(4, device="cuda"), False, grid=(1,)).n_regs
+
+    assert "n_regs of a compiled" in " ".join(str(dryrank.run(program, 1, gpus=1)).split())

@@ -94,7 +94,7 @@ def test_it_passes_no_marked_test_scenario_or_replay(scenario, script, command):
 
 SPAWNING = """
     import contextlib, multiprocessing, subprocess, sys
-    import torch, torch.distributed as dist
+    import pytest, torch, torch.distributed as dist
 
     def join(rank, path):
         dist.init_process_group("gloo", f"file://{path}", rank=rank, world_size=2)
@@ -114,6 +114,19 @@ SPAWNING = """
     def test_helper():
         subprocess.run([sys.executable, "-c", "pass"], check=True)
 
+    @pytest.fixture(scope="class")
+    def store():
+        return dist.TCPStore("127.0.0.1", 0, 1, True)
+
+    def swallow(rank):
+        with contextlib.suppress(Exception):
+            torch.cuda.MemPool()
+
+    class TestInOneRun:
+        @pytest.mark.parametrize("time", [1, 2])
+        def test_again(self, store, time):
+            torch.multiprocessing.spawn(swallow)
+
     def test_afterwards():
         pass
 """
@@ -125,6 +138,7 @@ def test_it_passes_no_test_that_spawns(script):
     cases = ElementTree.parse("r.xml").iter("testcase")
     said = {it.get("name"): "".join(part.text for part in it) for it in cases}
     assert (said.pop("test_helper"), said.pop("test_afterwards")) == ("", "")
+    assert all(said.pop(f"test_again[{n}]").startswith("undecided: rank 0") for n in (1, 2))
     assert all(text.startswith("undecided: the parent") for text in said.values()), said
     assert {name: "[unseen-ranks]" in text for name, text in said.items()} == {
         "test_pool": True,

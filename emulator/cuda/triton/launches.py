@@ -18,9 +18,22 @@ from emulator.runtime.import_hooks import once_imported
 from emulator.runtime.patches import Patches
 
 
-def _launch(gpus: Gpus, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+class _Uncompiled:
+    """What `warmup` returns in place of a compiled kernel."""
+
+    def __init__(self, gpus: Gpus) -> None:
+        self._gpus = gpus
+
+    def __getattr__(self, name: str) -> Any:
+        self._gpus.rank.refuse(f"{name} of a compiled Triton kernel")
+
+    def __getitem__(self, grid: object) -> Any:
+        self._gpus.rank.refuse("launching a compiled Triton kernel")
+
+
+def _launch(gpus: Gpus, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
     if warmup:
-        return
+        return _Uncompiled(gpus)
     for position, tensor in enumerate((*args, *kwargs.values())):
         is_on_host = isinstance(tensor, Tensor) and device_of(tensor) is None
         if is_on_host and tensor.numel() and not is_pinned(tensor):
@@ -33,6 +46,7 @@ def _launch(gpus: Gpus, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **k
         run()
     else:
         gpus.thread.capture.steps.append(run)
+    return None
 
 
 def _run(gpus: Gpus, kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> None:

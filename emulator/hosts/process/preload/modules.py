@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import ast
+import importlib
 import os
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +19,7 @@ _NEEDS_COMPILER = re.compile(r"optim|[pP]arallel|compile|fsdp|distributed\.(tens
 
 class Preloads(NamedTuple):
     torch: tuple[str, ...] = ()
-    libraries: tuple[str, ...] = ()  # `a:b` stands for `from a import b`
+    libraries: tuple[str, ...] = ()
     variables: tuple[tuple[str, str], ...] = ()  # set by the script before it imports torch
 
 
@@ -61,8 +61,8 @@ class _ImportScanner:
                 self._only_imports_so_far = False
             if not self._has_torch:
                 self.variables.update(_constant_variables(statement))
-            for module, members in _imported_modules(statement):
-                self._add_import(module, members)
+            for module in _imported_modules(statement):
+                self._add_import(module)
             for base in self._own_imports(statement, path):
                 self._read_module(base)
 
@@ -79,7 +79,7 @@ class _ImportScanner:
             if path.is_file() and path not in self.seen:
                 self._read(path)
 
-    def _add_import(self, module: str, members: list[str]) -> None:
+    def _add_import(self, module: str) -> None:
         package = module.partition(".")[0]
         if (self._folder / package).is_dir() or (self._folder / f"{package}.py").exists():
             self._read_module(self._folder.joinpath(*module.split(".")))
@@ -87,8 +87,6 @@ class _ImportScanner:
             self.torch[module], self._has_torch = None, True
         elif self._only_imports_so_far:
             self.libraries[module] = None
-            if package not in sys.stdlib_module_names:  # a member may be a module, or be lazy
-                self.libraries.update(dict.fromkeys(f"{module}:{member}" for member in members))
 
 
 def _constant_variables(statement: ast.stmt) -> Iterator[tuple[str, str]]:
@@ -102,18 +100,17 @@ def _constant_variables(statement: ast.stmt) -> Iterator[tuple[str, str]]:
                 yield name, os.environ.get(name, value)
 
 
-def _imported_modules(statement: ast.stmt) -> Iterator[tuple[str, list[str]]]:
+def _imported_modules(statement: ast.stmt) -> Iterator[str]:
     for node in ast.walk(statement):
         if isinstance(node, ast.Import):
-            yield from ((alias.name, []) for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module, [alias.name for alias in node.names]
+            yield node.module
 
 
-def import_quietly(name: str) -> bool:
-    module, _, member = name.partition(":")
+def import_quietly(module: str) -> bool:
     try:
-        __import__(module, fromlist=[member] if member else [])
+        importlib.import_module(module)
     except BaseException:
         return False  # the rank will raise the error itself, at its own line
     return True

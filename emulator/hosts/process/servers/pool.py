@@ -34,8 +34,9 @@ class PrepareCommand(NamedTuple):
     """Import these modules, ahead of the ranks that need them."""
 
     preloads: Preloads
-    job: bytes  # unpickled only if there are libraries, as a function would import its modules
+    rank_variables: tuple[str, ...]
     path: list[str]
+    wall_limit: float
     fork: bool = True
     is_reused: bool = False  # without a fork: whether the server runs one rank after another
 
