@@ -41,7 +41,6 @@ def dump_stacks_to(file: int) -> None:
     if before == _signal.SIG_DFL or getattr(before, "func", None) is _dump_all:
         with contextlib.suppress(ValueError):  # only the main thread can set a handler
             _set_handler(_BETWEEN_INSTRUCTIONS, functools.partial(_dump_all, os.getpid(), file))
-            signal.siginterrupt(_BETWEEN_INSTRUCTIONS, False)  # native code may not retry a call
 
 
 def _dump_all(pid: int, file: int, number: int, interrupted: FrameType | None) -> None:
