@@ -54,6 +54,7 @@ def walk(rank, surface):
             for args, kwargs in calls_of(overload, sample_on_a_gpu):
                 call = name, f"{overload} with {len(args)} and {list(kwargs)}"
                 seen[call] = outcome(getattr(nccl(), name), *args, **kwargs)
+                shared._group_end()  # in case that was `_group_start`
     return seen
 
 
