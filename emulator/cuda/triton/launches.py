@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_map_only
 from emulator.cuda.devices import Gpus
 from emulator.cuda.placement import device_of, is_pinned, no_torch_function
 from emulator.cuda.stand_ins import function_stand_in
-from emulator.cuda.triton.interpreter import interpret
 from emulator.runtime.import_hooks import once_imported
 from emulator.runtime.patches import Patches
 
@@ -50,6 +49,8 @@ def _launch(gpus: Gpus, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **k
 
 
 def _run(gpus: Gpus, kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    from emulator.cuda.triton.interpreter import interpret  # late, as ml_dtypes takes a second
+
     gpus.current_stream().wait_for_values()
     gpus.check(gpus.current_device)
     try:
