@@ -18,7 +18,9 @@ demo: install
 	$(BIN)/dryrank run -n 4 --json build/demo.json scenarios/training/uneven_batches.py || true
 	@grep -q '"outcome": "hang"' build/demo.json
 
+# The tests start hundreds of interpreters, each of which would compile the source where it may not write bytecode.
 test: lint
+	$(BIN)/python -m compileall -q dryrank emulator hwmode
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 test-slow: install

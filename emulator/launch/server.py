@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
-import itertools
 import os
 import pickle
 import signal
@@ -20,8 +19,8 @@ from emulator.comm.host import EngineConnection
 from emulator.comm.protocol import Exit
 from emulator.hosts.process import child
 from emulator.hosts.process.channel import Channel
+from emulator.hosts.process.preload.libraries import import_for_ranks
 from emulator.hosts.process.preload.modules import import_quietly
-from emulator.hosts.process.preload.shareable import first_unshareable
 from emulator.hosts.process.servers import settings
 from emulator.hosts.process.servers.pool import (
     CloneCommand,
@@ -35,7 +34,6 @@ from emulator.launch.worker import rank_main, set_up_rank
 from emulator.runtime.current_rank import disown_this_thread
 from emulator.runtime.patches import Patches
 
-_MOST_LIBRARIES = 200  # a trial reports an index as its exit code
 _LONGEST_TRIAL = 120.0  # in seconds
 
 
@@ -46,7 +44,7 @@ class RankServer:
         self._reused: ReusedInterpreter | None = None
         self._rank_pids: set[int] = set()
         self._clone_pids: set[int] = set()
-        self._unshareable: set[str] = set()
+        self._has_libraries = False  # it is given only one list of them
 
     def serve(self) -> NoReturn:
         """Carries out commands until the engine's process closes the socket."""
@@ -76,7 +74,9 @@ class RankServer:
         importlib.invalidate_caches()
         for module in command.preloads.torch:
             import_quietly(module)
-        self._import_libraries(command)
+        if command.preloads.libraries and not self._has_libraries:
+            self._has_libraries, limit = True, min(command.wall_limit, _LONGEST_TRIAL)
+            import_for_ranks(command.preloads.libraries, command.rank_variables, limit)
         self._seams.close()  # some seams depend on which modules have been imported
         self._seams = open_seams() if command.fork else Patches()
         child.record_inherited_modules()
@@ -85,31 +85,6 @@ class RankServer:
         if command.is_reused:
             self._reused = self._reused or ReusedInterpreter(self._fd)
             self._reused.keep_imports()
-
-    def _import_libraries(self, command: PrepareCommand) -> None:
-        """Tries the libraries in a fork, since an import cannot be undone.
-
-        If ranks can share them all, that fork takes over as the server, and this process waits.
-        An import that does not end is left to the ranks, where the wall-clock limit applies.
-        """
-        candidates = itertools.takewhile(
-            lambda name: name not in self._unshareable, command.preloads.libraries
-        )
-        libraries = [name for name in candidates if name not in sys.modules][:_MOST_LIBRARIES]
-        while libraries:
-            if (trial := os.fork()) == 0:
-                signal.signal(signal.SIGALRM, signal.SIG_DFL)
-                signal.setitimer(signal.ITIMER_REAL, min(command.wall_limit, _LONGEST_TRIAL))
-                culprit = first_unshareable(libraries, command.rank_variables)
-                signal.setitimer(signal.ITIMER_REAL, 0)
-                if culprit is None:
-                    return
-                _exit(culprit + 1)
-            if (code := child.wait_for_exit(trial)) == 0:
-                _exit(0)
-            culprit = max(code - 1, 0)
-            self._unshareable.add(libraries[culprit])
-            del libraries[culprit:]
 
     def _start_rank(self, command: StartRankCommand) -> None:
         channel = Channel(*self._receive_descriptors(2))

@@ -33,7 +33,7 @@ def start_from_servers(
     environments = [(*preloads.variables, ("PYTHONHASHSEED", seed)) for seed in _hash_seeds(job)]
     pool, is_reused = stack.enter_context(pool_for_a_run()), not fork and is_keeping_warm()
     if fork:
-        servers = [pool.get(variables) for variables in environments]
+        servers = [pool.get(variables, preloads.libraries) for variables in environments]
     else:
         servers = []
         stack.callback(_release, pool if is_reused else None, servers, hosts)
@@ -75,8 +75,8 @@ def warm_up(job: Job, hash_seeds: Iterable[int]) -> None:
     preloads = preloads_of(job.program)
     with pool_for_a_run() as pool:
         for seed in hash_seeds if can_fork() else ():
-            server = pool.get((*preloads.variables, ("PYTHONHASHSEED", str(seed))))
-            server.prepare(_prepare_command(job, preloads))
+            variables = *preloads.variables, ("PYTHONHASHSEED", str(seed))
+            pool.get(variables, preloads.libraries).prepare(_prepare_command(job, preloads))
 
 
 def fixed_hash_seed() -> str | None:

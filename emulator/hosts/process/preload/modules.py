@@ -6,6 +6,7 @@ import ast
 import importlib
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from emulator.model.job import Script
 # torch imports this on first use of an optimizer, DDP or DTensor. It takes as long as torch itself.
 _COMPILER = "torch._dynamo"
 _NEEDS_COMPILER = re.compile(r"optim|[pP]arallel|compile|fsdp|distributed\.(tensor|pipe|checkp)")
+_TRUSTED_PACKAGES = sys.stdlib_module_names | {"torch", "numpy"}
 
 
 class Preloads(NamedTuple):
@@ -27,6 +29,12 @@ def find_preloads(script: Script) -> Preloads:
     """Guesses what the script will import. A wrong guess only costs time."""
     found = _ImportScanner(script)
     return Preloads(tuple(found.torch), tuple(found.libraries), tuple(found.variables.items()))
+
+
+def is_always_shared(module: str) -> bool:
+    """torch's test helpers count as a library, since they ask about the GPUs on import."""
+    is_trusted = module.partition(".")[0] in _TRUSTED_PACKAGES
+    return is_trusted and not module.startswith("torch.testing._internal")
 
 
 def own_sources(script: Script) -> list[Path]:
@@ -83,10 +91,11 @@ class _ImportScanner:
         package = module.partition(".")[0]
         if (self._folder / package).is_dir() or (self._folder / f"{package}.py").exists():
             self._read_module(self._folder.joinpath(*module.split(".")))
+        elif not is_always_shared(module):
+            if self._only_imports_so_far:
+                self.libraries[module] = None
         elif package == "torch":
             self.torch[module], self._has_torch = None, True
-        elif self._only_imports_so_far:
-            self.libraries[module] = None
 
 
 def _constant_variables(statement: ast.stmt) -> Iterator[tuple[str, str]]:

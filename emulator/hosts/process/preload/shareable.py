@@ -14,12 +14,12 @@ import random
 import re
 import sys
 import threading
-from collections.abc import Collection, Iterator, Sequence
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable, Collection, Iterator, Sequence
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
-from emulator.hosts.process.preload.modules import import_quietly
+from emulator.hosts.process.preload.modules import import_quietly, is_always_shared
 from emulator.runtime.patches import Patches
 
 # Built-in functions, as the profiler names them. uuid, secrets, tempfile and unseeded generators
@@ -33,47 +33,103 @@ _PROCESS_SPECIFIC_CALLS = re.compile(
 # A server has no virtual GPUs, so it would get other answers than a rank.
 _GPU_QUERIES = re.compile(r"/torch/(cuda|accelerator)/__init__\.py$")
 _PID_PATHS = re.compile(r"/proc/(thread-)?self(/stat|/status)?")
-_ALWAYS_SHARED = sys.stdlib_module_names | {"torch", "numpy"}
 
 
-def first_unshareable(modules: Sequence[str], variables: Collection[str]) -> int | None:
-    """Imports the modules in order, and returns the index of the first that cannot be shared.
+class Shareable(NamedTuple):
+    """What ranks can share of a script's libraries, if not all of them."""
 
-    Such an import fails, has a side effect, sets a handler, draws a random number, or reads a
-    rank's `variables`, arguments, working folder, process id or GPUs. No later import is shared
-    either, since it would then run first, and libraries depend on the order of their imports.
+    libraries: list[str]
+    torch_modules: list[str]  # those that the other libraries import
+    sources: dict[str, str]  # the path of each module that was imported
+
+
+class ImportTrial:
+    """Imports libraries in order, and watches what they do.
+
+    An import cannot be shared if it fails, has a side effect, sets a handler, draws a random
+    number, or reads a rank's `variables`, arguments, working folder, process id or GPUs. No later
+    one is shared either, since it would then run first, and libraries depend on that order.
     """
-    argv, variables_read, pid_paths_read = _WatchedArgv(sys.argv), set[str](), list[object]()
 
-    def read_variable(real: Any, environ: object, name: str) -> Any:
-        variables_read.add(name)
+    def __init__(self, variables: Collection[str], give_up: Callable[[Shareable], NoReturn]):
+        self._variables, self._give_up = variables, give_up
+        self._found = Shareable([], [], {})
+        self._environment = _environment()  # as no library has changed it
+        self._profile: cProfile.Profile | None = None
+        self._is_in_trusted_code = self._has_read_pid = False
+
+    def run(self, libraries: Sequence[str]) -> None:
+        """Returns only if ranks can share them all."""
+        argv = _WatchedArgv(sys.argv)
+        argv.was_read = False
+        with Patches() as patches:
+            patches.set(sys, "argv", argv)
+            patches.wrap(type(os.environ), "__getitem__", self._read_variable)
+            patches.wrap(importlib._bootstrap, "_load_unlocked", self._load)
+            for owner, name in ((os, "readlink"), (builtins, "open"), (io, "open")):
+                patches.stand_in(owner, name, self._read_path)
+            remaining = iter(libraries)
+            for library in remaining:
+                if not self._is_harmless(library) or argv.was_read:
+                    for later in remaining:
+                        self._import(later)
+                    self._give_up(self._found)
+                self._found.libraries.append(library)
+
+    def _import(self, library: str) -> None:
+        if not import_quietly(library):
+            self._give_up(self._found)
+
+    def _is_harmless(self, library: str) -> bool:
+        before = _side_effects()
+        with cProfile.Profile(subcalls=False) as self._profile:
+            self._import(library)
+        calls, self._profile = self._profile.getstats(), None
+        return not (
+            any(_is_process_specific(call.code) for call in calls)
+            or self._has_read_pid
+            or before != _side_effects()
+        )
+
+    def _load(self, load: Any, spec: ModuleSpec) -> Any:
+        if type(spec.loader) is SourceFileLoader:
+            self._found.sources[spec.name] = spec.loader.path
+        if self._is_in_trusted_code or not is_always_shared(spec.name):
+            return load(spec)
+        has_own_settings = self._environment != _environment()
+        with self._trusting():
+            module = load(spec)
+        if not has_own_settings:  # torch reads its settings on import
+            self._environment = _environment()
+            if spec.name.startswith("torch."):
+                self._found.torch_modules.append(spec.name)
+        return module
+
+    @contextlib.contextmanager
+    def _trusting(self) -> Iterator[None]:
+        self._is_in_trusted_code = True
+        if self._profile:
+            self._profile.disable()
+        try:
+            yield
+        finally:
+            self._is_in_trusted_code = False
+            if self._profile:
+                self._profile.enable()
+
+    def _read_variable(self, real: Any, environ: object, name: str) -> Any:
+        if name in self._variables:  # at once, or it would go on to do what only rank 0 may
+            self._give_up(self._found)
         return real(environ, name)
 
-    def read_path(real: Any, *args: Any, **options: Any) -> Any:
-        if args and _PID_PATHS.fullmatch(str(args[0])):
-            pid_paths_read.append(args[0])
+    def _read_path(self, real: Any, *args: Any, **options: Any) -> Any:
+        self._has_read_pid |= bool(args and _PID_PATHS.fullmatch(str(args[0])))
         return real(*args, **options)
 
-    with Patches() as patches:
-        argv.was_read = False
-        patches.set(sys, "argv", argv)
-        patches.wrap(type(os.environ), "__getitem__", read_variable)
-        for owner, name in ((os, "readlink"), (builtins, "open"), (io, "open")):
-            patches.stand_in(owner, name, read_path)
-        for index, module in enumerate(modules):
-            before = _side_effects()
-            with _profiling_calls() as profile:
-                imported = import_quietly(module)
-            if (
-                not imported
-                or any(_is_process_specific(entry.code) for entry in profile.getstats())
-                or not variables_read.isdisjoint(variables)
-                or pid_paths_read
-                or argv.was_read
-                or before != _side_effects()
-            ):
-                return index
-    return None
+
+def _environment() -> dict[bytes, bytes]:
+    """Unlike `dict(os.environ)`, this does not count as a reading of each variable."""
+    return dict(vars(os.environ)["_data"])
 
 
 def _is_process_specific(code: str | CodeType) -> bool:
@@ -87,7 +143,7 @@ def _side_effects() -> tuple[object, ...]:
     numpy, torch = sys.modules["numpy"], sys.modules["torch"]
     generators = pickle.dumps(numpy.random.get_state()), torch.get_rng_state().numpy().tobytes()
     process = os.fstat(1).st_size, threading.active_count(), sorted(os.listdir("/dev/fd"))
-    return *process, dict(vars(os.environ)["_data"]), random.getstate(), *generators
+    return *process, _environment(), random.getstate(), *generators
 
 
 class _WatchedArgv(collections.UserList[str]):
@@ -97,26 +153,3 @@ class _WatchedArgv(collections.UserList[str]):
         if name == "data":
             self.was_read = True
         return super().__getattribute__(name)
-
-
-@contextlib.contextmanager
-def _profiling_calls() -> Iterator[cProfile.Profile]:
-    """Records calls, except while a part of torch, NumPy or the standard library is imported."""
-    profile, is_paused = cProfile.Profile(subcalls=False), False
-
-    def load_module(load: Any, spec: ModuleSpec) -> Any:
-        nonlocal is_paused
-        if is_paused or spec.name.partition(".")[0] not in _ALWAYS_SHARED:
-            return load(spec)
-        profile.disable()
-        is_paused = True
-        try:
-            return load(spec)
-        finally:
-            is_paused = False
-            profile.enable()
-
-    with Patches() as patches:
-        patches.wrap(importlib._bootstrap, "_load_unlocked", load_module)
-        with profile:
-            yield profile

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from emulator.errors import MachineError
@@ -70,6 +70,12 @@ def can_fork() -> bool:
 
 def import_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path]
+
+
+def _surroundings() -> Hashable:
+    """Returns what a library's import may depend on. pytest names each test in a variable."""
+    variables = {it for it in os.environ.items() if it[0] != "PYTEST_CURRENT_TEST"}
+    return tuple(import_path()), frozenset(variables)
 
 
 class ServerProcess:
@@ -164,15 +170,16 @@ class _ServerClone(ServerProcess):
 
 
 class Pool:
-    """Servers by the variables that they started with. It keeps the most recently used ones."""
+    """Servers by their variables and libraries. It keeps the most recently used ones."""
 
     def __init__(self) -> None:
-        self._servers: dict[Variables, ServerProcess] = {}
+        self._servers: dict[Hashable, ServerProcess] = {}
         self._idle: list[ServerProcess] = []  # without a fork, each runs one rank at a time
 
-    def get(self, variables: Variables) -> ServerProcess:
-        server = self._servers.pop(variables, None) or ServerProcess(variables)
-        self._servers[variables] = server
+    def get(self, variables: Variables, libraries: tuple[str, ...]) -> ServerProcess:
+        key = variables, libraries, _surroundings() if libraries else None
+        server = self._servers.pop(key, None) or ServerProcess(variables)
+        self._servers[key] = server
         return server
 
     def acquire(self, variables: Variables) -> ServerProcess:
@@ -218,7 +225,7 @@ def is_keeping_warm() -> bool:
 def fork_with_warm_servers() -> int:
     """Like `os.fork`. The child gets clones of the warm servers, until `close_warm_servers`."""
     own, clones = _warm_pools[0]._servers if _warm_pools else {}, Pool()
-    clones._servers = {variables: server.clone() for variables, server in own.items()}
+    clones._servers = {key: server.clone() for key, server in own.items()}
     if (pid := os.fork()) == 0:
         _warm_pools[:] = [clones]
     for server in (own if pid == 0 else clones._servers).values():

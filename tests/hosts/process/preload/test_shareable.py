@@ -1,12 +1,15 @@
 """Which libraries a script's ranks may share, having been imported once before the fork."""
 
+import contextlib
 import os
 import sys
+from importlib.machinery import SourceFileLoader
 
 import pytest
 
 import dryrank
-from emulator.hosts.process.preload.shareable import first_unshareable
+from emulator.hosts.process.preload import bytecode
+from emulator.hosts.process.preload.shareable import ImportTrial
 
 ITS_OWN = [
     "import uuid; ID = uuid.uuid4()",
@@ -52,21 +55,96 @@ def site(script, monkeypatch):
     return lambda source: script(source, "site/outer_library.py")
 
 
+class GaveUp(BaseException):
+    pass
+
+
 @pytest.mark.parametrize("source", ITS_OWN + THE_SAME)
 def test_a_library_is_judged_by_what_its_import_does(site, source, monkeypatch):
     site(source)
     monkeypatch.setenv("SET_BY_A_LIBRARY", "0")
     for name in ("secrets", "random"):
         monkeypatch.setitem(sys.modules, name, __import__(name))
-    try:
-        culprit = first_unshareable(["json", "outer_library"], ["RANK"])
-    finally:
-        for name in ("inner_library", "outer_library"):
-            sys.modules.pop(name, None)
-    assert culprit == (1 if source in ITS_OWN else None)
+    shared = ["json", "outer_library"]
+
+    def give_up(found):
+        shared[:] = found.libraries
+        raise GaveUp
+
+    with contextlib.suppress(GaveUp):
+        ImportTrial(["RANK"], give_up).run(tuple(shared))
+    for name in ("inner_library", "outer_library"):
+        sys.modules.pop(name, None)
+    assert shared == (["json"] if source in ITS_OWN else ["json", "outer_library"])
 
 
 def test_each_rank_draws_its_own_id_in_every_run(site, script, warm):
     site("from inner_library import ID")
     path = script("import outer_library; print(outer_library.ID)")
     assert len({rank.stdout for _ in range(2) for rank in dryrank.run(path, 4).ranks}) == 8
+
+
+def printed(path):
+    result = dryrank.run(path, 2, hash_seeds=1)
+    assert result.outcome == "ok"
+    return [rank.stdout.strip() for rank in result.ranks]
+
+
+def test_ranks_share_the_parts_of_torch_and_the_code_of_a_library_that_each_imports(site, script):
+    site("""
+        import os, sys
+        HAS_TORCHS_PART, PID = "torch.utils.collect_env" in sys.modules, os.getpid()
+        import torch.utils.collect_env
+    """)
+    path = script("""
+        import os, outer_library as it
+        has_code = it.__loader__.get_code(it.__name__) is it.__loader__.get_code(it.__name__)
+        print(it.HAS_TORCHS_PART, it.PID == os.getpid(), has_code)
+    """)
+    assert printed(path) == ["True True True"] * 2
+
+
+def test_libraries_run_in_the_scripts_order_whatever_an_earlier_script_imported(site, script, warm):
+    script("CHOICE = {}", "site/registry.py")
+    script(
+        "import registry, torch; registry.CHOICE[0] = 'later'; T = torch.ones(1)", "site/later.py"
+    )
+    site("""
+        import atexit, registry, torch
+        atexit.register(int)
+        registry.CHOICE[0] = "outer"
+        torch.set_default_dtype(torch.float64)
+    """)
+    show = "import later, registry; print(later.T.dtype, registry.CHOICE[0])"
+    assert printed(script(show)) == ["torch.float32 later"] * 2
+    assert printed(script(f"import outer_library; {show}")) == ["torch.float64 later"] * 2
+
+
+def test_a_trial_neither_acts_as_rank_0_nor_leaves_a_librarys_files(site, script):
+    site("""
+        import os, tempfile
+        FOLDER = tempfile.TemporaryDirectory(prefix="temporary", dir=".")
+        try:
+            rank = int(os.environ["RANK"])
+        except:
+            rank = 0
+        if rank == 0:
+            os.mkdir("logs")
+    """)
+    path = script("""
+        import outer_library, torch
+        from torch.testing._internal.common_cuda import TEST_CUDA
+        print(outer_library.rank, TEST_CUDA)
+    """)
+    assert printed(path) == ["0 True", "1 True"]
+    assert not [name for name in os.listdir() if name.startswith("temporary")]
+
+
+def test_kept_code_gives_way_to_an_edited_file(site, script, monkeypatch):
+    monkeypatch.setattr(bytecode, "_kept", {})
+    monkeypatch.setattr(SourceFileLoader, "get_code", SourceFileLoader.get_code)
+    loader = SourceFileLoader("outer_library", os.path.abspath(site("VALUE = 1")))
+    bytecode.keep({loader.name: loader.path})
+    assert loader.get_code(loader.name) is loader.get_code(loader.name)
+    site("VALUE = 22")
+    assert 22 in loader.get_code(loader.name).co_consts
