@@ -30,6 +30,7 @@ from emulator.runtime import (
     blocking_calls,
     clock,
     compiling,
+    control_flow,
     exits,
     externals,
     function_modes,
@@ -50,6 +51,7 @@ _ALIASES = Aliases(
 _SEAMS = (
     clock,
     compiling,
+    control_flow,
     ddp_logging,
     debug_level,
     debugger,

@@ -7,13 +7,7 @@ from torch import Tensor
 
 from emulator.cuda.devices import Gpus, current_gpus
 from emulator.cuda.placement import tag_of
-
-_KEYS = torch._C._TorchDispatchModeKey
-
-
-def is_traced() -> bool:
-    """A tracer's modes come after the rank's own, and run operators with the CPU's kernels."""
-    return any(torch._C._get_dispatch_mode(key) for key in (_KEYS.FAKE, _KEYS.PROXY))
+from emulator.runtime.control_flow import is_traced
 
 
 def is_dispatch_off() -> bool:

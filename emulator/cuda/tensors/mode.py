@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from emulator.cuda.composites.tracers import gpus_that_run, is_traced
+from emulator.cuda.composites.tracers import gpus_that_run
 from emulator.cuda.devices import Gpus, call_in_gpu_mode
 from emulator.cuda.placement import PLAIN_TYPES, first_tag, tensors_among
 from emulator.cuda.tensors import attributes, dtensors, fourier, moves
 from emulator.cuda.tensors.attributes import Handler, pass_through
 from emulator.cuda.tensors.calls import Args, Kwargs, TorchFunction, run_on_args_device, run_on_cpu
+from emulator.runtime.control_flow import is_traced
 from emulator.runtime.function_modes import HiddenMode, remove_mode
 
 _BODIES = FunctionType, torch.fx.GraphModule

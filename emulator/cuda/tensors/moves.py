@@ -12,7 +12,6 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
 from emulator.cuda import large_tensors
-from emulator.cuda.composites.tracers import is_traced
 from emulator.cuda.devices import Gpus
 from emulator.cuda.fake_devices import as_seen, fake_device
 from emulator.cuda.placement import is_pinned, pin, tag_of, tag_untagged
@@ -25,6 +24,7 @@ from emulator.cuda.tensors.calls import (
     run_on_cpu,
     run_on_gpu,
 )
+from emulator.runtime.control_flow import is_traced
 
 CPU = torch.device("cpu")
 _TO = TorchFunction.of(Tensor.to)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from emulator.cuda.composites.tracers import is_dispatch_off, is_traced
+from emulator.cuda.composites.tracers import is_dispatch_off
 from emulator.cuda.devices import current_gpus
 from emulator.cuda.fake_devices import fake_device, is_faking
 from emulator.cuda.kernels.loans import prepare_to_resize
@@ -26,6 +26,7 @@ from emulator.cuda.placement import (
 from emulator.cuda.tensors import moves
 from emulator.cuda.tensors.calls import TorchFunction, run_on_args_device
 from emulator.cuda.uses import read_back_tensor, reallocate
+from emulator.runtime.control_flow import is_traced
 from emulator.runtime.patches import Patches
 
 _REDUCER_METHODS = (
