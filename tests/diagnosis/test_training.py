@@ -7,8 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from tests.running import run, values, verdict
 
@@ -215,6 +217,16 @@ def test_a_module_names_its_calls_in_both_passes_without_torchs_wrappers():
         model[1](inner["up"](torch.ones(4))).sum().backward()
 
     assert [it["module"] for it in contexts(program)] == [*["0.mlp.up", "1", "1"], "0.mlp.up"]
+
+
+def test_tensor_parallels_sum_of_input_gradients_is_named_by_its_layer():
+    def program(rank):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4))
+        plan = {"1": ColwiseParallel(), "2": RowwiseParallel()}
+        parallelize_module(model, init_device_mesh("cpu", (2,)), plan, src_data_rank=None)
+        model(torch.ones(4, 4)).sum().backward()
+
+    assert [it["module"] for it in contexts(program)] == ["2", "1"]
 
 
 def test_the_first_fsdp_names_its_modules_too():

@@ -7,12 +7,13 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from emulator.c10d.training import gradients, names, steps
 from emulator.client.invocation import Invocation
 from emulator.model.training import MissingGradients, TrainingContext
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank_base import RankBase
+from emulator.runtime.rank_base import RankBase, any_driving_rank
 
 # Reading a frame's locals keeps them alive until it ends. This frame's are alive until then anyway.
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
@@ -27,6 +28,7 @@ _SHARDING = {
 }
 _ROOT = "the root module"
 _MOST_NODES = 4096
+_MADE_IN = "_made_in_module"  # an attribute of the nodes of autograd functions
 
 
 class Training:
@@ -42,28 +44,32 @@ class Training:
         frame = _innermost_frame()
         if frame is not None and frame.f_globals["__name__"] == _FSDP2:
             return self._of_fsdp2(frame)
-        module, is_in_backward = self._module_of(frame), self._gradients.is_in_backward
-        step, is_after = self._steps.current(
-            is_in_backward or (frame is not None and _trains(frame))
-        )
+        is_in_backward = self._gradients.is_in_backward
         if frame is not None:
-            return TrainingContext(step, is_after, module)
+            step, is_after = self._steps.current(is_in_backward or _module_in(frame).training)
+            name = self.name_at(frame)
+            if frame.f_code is _MODULE_CALL:
+                self._note_for_backward(name)
+            return TrainingContext(step, is_after, name)
+        step, is_after = self._steps.current(is_in_backward)
         tensor = next(iter(call.tensors.sources), None) if call.tensors else None
         parameter = self._gradients.parameter_of(tensor)
         missing = None if is_in_backward else self._gradients.missing
-        return TrainingContext(step, is_after, module, parameter, missing)
+        return TrainingContext(step, is_after, self._module_of_node(), parameter, missing)
 
-    def _module_of(self, frame: FrameType | None) -> str:
-        if frame is None:
-            node = torch._C._current_autograd_node()
-            return "" if node is None else self._modules_of_nodes.get(node._sequence_nr(), "")
-        if frame.f_code is not _MODULE_CALL:
-            return self._models.name_of(frame.f_locals["handle"]._fully_sharded_module) or _ROOT
+    def name_at(self, frame: FrameType) -> str:
+        name = self._models.name_of(_module_in(frame))
+        return name if frame.f_code is _MODULE_CALL else name or _ROOT
+
+    def _note_for_backward(self, name: str) -> None:
         if len(self._modules_of_nodes) > _MOST_NODES:
             self._modules_of_nodes.clear()
-        name = self._models.name_of(frame.f_locals["self"])
         self._modules_of_nodes[steps.next_node_number() - 1] = name
-        return name
+
+    def _module_of_node(self) -> str:
+        if (node := torch._C._current_autograd_node()) is None:
+            return ""
+        return getattr(node, _MADE_IN, "") or self._modules_of_nodes.get(node._sequence_nr(), "")
 
     def _of_fsdp2(self, frame: FrameType) -> TrainingContext:
         variables: dict[str, Any] = frame.f_locals
@@ -82,12 +88,12 @@ class Training:
         return TrainingContext(step, is_after, module, missing=missing, shards=name)
 
 
-def _trains(frame: FrameType) -> bool:
-    is_a_module = frame.f_code is _MODULE_CALL
-    variables = frame.f_locals
-    return bool(
-        (variables["self"] if is_a_module else variables["handle"]._fully_sharded_module).training
+def _module_in(frame: FrameType) -> torch.nn.Module:
+    variables, is_a_call = frame.f_locals, frame.f_code is _MODULE_CALL
+    module: torch.nn.Module = (
+        variables["self"] if is_a_call else variables["handle"]._fully_sharded_module
     )
+    return module
 
 
 def _innermost_frame() -> FrameType | None:
@@ -101,6 +107,13 @@ def _innermost_frame() -> FrameType | None:
     return frame
 
 
+def _init_node(node: BackwardCFunction) -> None:
+    """Tensor parallelism's functions communicate in the backward pass alone."""
+    if (rank := any_driving_rank()) and (it := _innermost_frame()) and it.f_code is _MODULE_CALL:
+        setattr(node, _MADE_IN, rank.part(Training).name_at(it))
+
+
 def install(patches: Patches) -> None:
+    patches.set(BackwardCFunction, "__init__", _init_node)
     for part in (gradients, names, steps):
         part.install(patches)
