@@ -58,7 +58,10 @@ FUNCTIONS: dict[str, Override] = {
     "cuda._lazy_init": _lazy_init,
     "cuda._compile_kernel": refusing("a custom CUDA kernel (torch.cuda._compile_kernel)"),
     "cuda.jiterator._create_jit_fn": refusing("a custom CUDA kernel (torch.cuda.jiterator)"),
-    "cuda.memory._snapshot": refusing("a snapshot of the CUDA allocator"),
+    **dict.fromkeys(
+        ("cuda.memory._snapshot", "cuda.memory_snapshot"),
+        refusing("a snapshot of the CUDA allocator"),
+    ),
     "set_default_tensor_type": _set_default_type,
     **{
         path: refusing(f"torch.{path}")

@@ -61,7 +61,6 @@ FUNCTIONS: dict[str, Override] = {
     "cuda.memory_stats_as_nested_dict": _statistics,
     "cuda.device_memory_used": lambda gpus, device=None: _memory(gpus, device).used,
     "cuda.list_gpu_processes": _processes,
-    "cuda.memory_snapshot": lambda gpus, mempool_id=None, include_traces=True: [],  # the cache's
 }
 BINDINGS: dict[str, Override] = {
     "_cuda_getAllocatorBackend": lambda gpus: "native",
