@@ -8,7 +8,8 @@ from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from emulator.runtime.dispatch_mode import DispatchMode
 
 _c10d: Any = torch._C._distributed_c10d
 
@@ -70,11 +71,7 @@ def as_a_groups_call(
     return name.removesuffix("_sparse"), args, kwargs
 
 
-class _ToTheCpuKernel(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # which would import it
-
+class _ToTheCpuKernel(DispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:

@@ -19,9 +19,9 @@ from emulator.comm.host import EngineConnection
 from emulator.comm.protocol import Exit
 from emulator.hosts.process import child
 from emulator.hosts.process.channel import Channel
-from emulator.hosts.process.preload.libraries import import_for_ranks
 from emulator.hosts.process.preload.modules import import_quietly
 from emulator.hosts.process.servers import settings
+from emulator.hosts.process.servers.libraries import import_for_ranks
 from emulator.hosts.process.servers.pool import (
     CloneCommand,
     PrepareCommand,

@@ -7,25 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from emulator.cuda.kernels.deferring import are_views
 from emulator.cuda.kernels.schemas import Role, describe
+from emulator.runtime.dispatch_mode import DispatchMode
 
 # It gets the tensors read, those written, and whether the operator picks only some elements.
 OnUse = Callable[[list[Tensor], list[Tensor], bool], None]
 
 
-class OperatorUses(TorchDispatchMode):
+class OperatorUses(DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, on_use: OnUse) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._on_use = on_use
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first operator would import the compiler
 
     def call(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         torch._C._push_on_torch_dispatch_stack(self)

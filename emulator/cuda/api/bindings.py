@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from emulator.backends.nccl import rules as nccl
 from emulator.cuda import refusals, roofline
 from emulator.cuda.api import libraries, memory
 from emulator.cuda.api.declared import declared_functions
@@ -19,7 +20,7 @@ from emulator.cuda.streams import Stream
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches
 
-_NCCL_VERSION = 2 << 32 | 28 << 16 | 9
+_NCCL_VERSION = nccl.VERSION[0] << 32 | nccl.VERSION[1] << 16 | nccl.VERSION[2]
 _FOR_A_GPU = re.compile(r"_(cuda|accelerator|nccl|gds|host)_|_activate_gpu_trace")
 # The stub file omits these, and only a CUDA build has them.
 _UNDECLARED = (

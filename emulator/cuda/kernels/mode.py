@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from emulator.cuda import large_tensors
 from emulator.cuda.composites.overrides import COMPOSITES
@@ -29,6 +28,7 @@ from emulator.cuda.placement import (
 )
 from emulator.cuda.uses import check_host_uses, note_allocated
 from emulator.runtime.current_rank import driving
+from emulator.runtime.dispatch_mode import DispatchMode
 from emulator.runtime.function_modes import modes_lifted
 
 _NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
@@ -37,16 +37,12 @@ _push, _pop = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispat
 _record_functions = torch._C._autograd._enable_record_function
 
 
-class QueueMode(TorchDispatchMode):
+class QueueMode(DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, gpus: Gpus) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._gpus = gpus
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first operator would import the compiler
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map, tree_map_only
 
+from emulator.cuda.operators.arguments import HALVES
+
 # Operations that CUDA autocast runs in float32, but CPU autocast does not.
 _IN_FLOAT32 = frozenset(
     {"acos", "asin", "cosh", "sinh", "tan", "erfinv", "exp", "expm1", "log", "log10", "log1p"}
@@ -19,7 +21,6 @@ _IN_FLOAT32 = frozenset(
 _RECURRENT = frozenset(
     f"{kind}{cell}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for cell in ("", "_cell")
 )
-_HALVES = (torch.float16, torch.bfloat16)
 _UNSAFE = (
     "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.\n"
     "Use binary_cross_entropy_with_logits or torch.nn.BCEWithLogitsLoss, which are safe."
@@ -27,7 +28,7 @@ _UNSAFE = (
 
 
 def _widened(value: Any) -> Any:
-    return value.float() if isinstance(value, torch.Tensor) and value.dtype in _HALVES else value
+    return value.float() if isinstance(value, torch.Tensor) and value.dtype in HALVES else value
 
 
 def _recur(func: Callable[..., Any], dtype: torch.dtype, args: Any, kwargs: Any) -> Any:
