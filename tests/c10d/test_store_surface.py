@@ -6,6 +6,7 @@ import re
 import socket
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -138,6 +139,26 @@ def life_of_a_file(path):
     return [*seen, step(dist.FileStore(path))]
 
 
+def a_file_that_the_program_writes(path):
+    file, seen = Path(path), []
+    for content in (b"", b"\0", b"the program's own"):
+        dist.FileStore(path, 1).set("k", "v")
+        file.write_bytes(content)
+        dist.HashStore().set("k", "v")
+        seen.append(file.read_bytes())
+        file.unlink()
+    for changes in ([], [file.touch], [lambda: file.write_bytes(b"")], [file.unlink, file.touch]):
+        for stays_open in (False, True):
+            (store := dist.FileStore(path)).set("k", "v")
+            store = store if stays_open else None
+            for change in changes:
+                change()
+            seen.append(dist.FileStore(path).check(["k"]))
+            file.unlink()
+            del store
+    return seen
+
+
 def clones(path):
     under = server(1)
     store = dist.PrefixStore("p", under)
@@ -187,9 +208,10 @@ def held_only_by_cpp(path):
 
 
 DETAILS = conversions, own_keys, life_of_a_file, clones, large_values, listening_sockets
+LIFETIMES = a_taken_port, held_only_by_cpp, a_file_that_the_program_writes
 
 
-@pytest.mark.parametrize("program", [*DETAILS, a_taken_port, held_only_by_cpp])
+@pytest.mark.parametrize("program", [*DETAILS, *LIFETIMES])
 def test_details_are_those_of_the_real_stores(program, tmp_path):
     assert_same(program, tmp_path)
 

@@ -43,6 +43,11 @@ class StoreData:
         self._known_present[prefix] = number
         return number if number < count else None
 
+    def clear(self) -> None:
+        with CHANGING:
+            self.values.clear()
+            self._known_present.clear()
+
     def _put(self, key: str, value: bytes) -> None:
         if self.values.get(key) != value:
             self.values[key] = value

@@ -74,9 +74,11 @@ class OutsideStores:
             server = handle.server
             return server.rejection(handle.opened_as, request) or self._call(server, request)
         if request.kind is StoreKind.FILE:
-            if error := files.open_file(request.address):
-                return error
             with CHANGING:
+                if not files.is_intact(request.address):  # its time may not have changed
+                    self._files.pop(_file_key(request.address), None)
+                if error := files.open_file(request.address):
+                    return error
                 server = self._files.setdefault(_file_key(request.address), _new_server(request))
             return self._register(OutsideHandle(server, process, request))
         return (self._listen if request.is_server else self._dial)(process, request)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
 from collections import defaultdict
@@ -49,11 +48,9 @@ class StoreServers:
         for port in self._ports.keys() & earlier._ports.keys():
             self._ports[port] = self._carry_over(earlier._ports[port])
         for path, versions in earlier._files.items():
-            with contextlib.suppress(IndexError, OSError):
-                left = versions[0]
-                files.mark_abandoned(path)  # to tell it from a new file of that name
-                self._files[path].append(self._carry_over(left))
-                self._files[path][0].is_abandoned = True
+            if versions:
+                self._files[path].append(left := self._carry_over(versions[0]))
+                left.is_abandoned = True
 
     def _carry_over(self, old: StoreServer) -> StoreServer:
         old.data.id = next(self._ids)
@@ -120,8 +117,10 @@ class StoreServers:
         versions = self._files[path := request.address]
         if not os.path.exists(path):  # the keys went with the file
             versions.clear()
-        elif versions and versions[0].is_abandoned and not files.is_abandoned(path):
-            del versions[0]
+        elif not files.is_intact(path):  # stores that are still open go on with the emptied file
+            versions[:] = [server for server in versions if server.tenants > 0]
+            for emptied in versions:
+                emptied.data.clear()
         if error := files.open_file(path):
             return error
         server = next((it for it in versions if not self._is_gone_for(it, rank, request)), None)
