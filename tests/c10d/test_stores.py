@@ -181,6 +181,26 @@ def test_rendezvous_without_a_rank_gives_the_real_errors(tmp_path):
     assert on_file.values == ["RuntimeError: Wait timeout"] * 2
 
 
+def test_a_file_store_waits_for_its_folder(tmp_path):
+    def program(rank):
+        if rank == 0:
+            time.sleep(100)
+            (tmp_path / "late").mkdir()
+        dist.init_process_group("gloo", f"file://{tmp_path}/late/store", BRIEF * 100, 2, rank)
+        return time.monotonic() - 1000
+
+    assert values(program, backend=None, outside_wait=0) == [pytest.approx(100, abs=1.1)] * 2
+
+
+def test_a_folder_that_never_appears_is_named_after_the_stores_timeout(tmp_path):
+    def program(rank):
+        error = error_of(dist.FileStore, path := f"{tmp_path}/never/store")
+        return error.replace(path, "PATH"), round(time.monotonic() - 1000)
+
+    error = "DistStoreError: open(PATH): No such file or directory"
+    assert values(program, 1, backend=None, outside_wait=0) == [(error, 301)]
+
+
 @pytest.mark.parametrize(("nodes", "outcome"), [(1, "crash"), (2, "undecided")])
 def test_two_servers_on_one_port_are_the_programs_fault_only_on_one_node(nodes, outcome):
     def program(rank):

@@ -15,6 +15,7 @@ from emulator.backends.stores import StoreKind
 from emulator.c10d.stores import outside, real_sockets
 from emulator.c10d.stores.arguments import as_integer, as_key, reject
 from emulator.c10d.stores.base import DEFAULT_TIMEOUT, Connection, EmulatedStore, connect
+from emulator.c10d.stores.folders import wait_for_folder
 from emulator.c10d.stores.own_files import OwnFiles
 from emulator.c10d.timeouts import Timeout, as_timedelta
 from emulator.comm.protocol import RUN_STORE, OpenStore
@@ -129,6 +130,7 @@ class FileStore(EmulatedStore):
         if outside.before_opening is not None and type(self) is not FileStore:
             outside.before_opening(None)
         self.path, self._world_size = as_key(file_name), as_integer(world_size)
+        wait_for_folder(self.path, from_seconds(DEFAULT_TIMEOUT.total_seconds()))
         where = os.path.realpath(self.path)
         request = OpenStore(StoreKind.FILE, capture_site(), 0, where, world_size=self._world_size)
         super().__init__(connect(request), DEFAULT_TIMEOUT)
