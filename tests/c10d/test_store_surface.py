@@ -169,6 +169,16 @@ def clones(path):
     return under.timeout, under.list_keys(), in_memory.clone() is in_memory, shown
 
 
+def a_clones_connection(path):
+    store = server()
+    store.set("k", "word")
+    seen = [error_of(store.clone().add, "k", 1).partition(":")[0], store.get("k")]
+    clone = store.clone()
+    del store
+    time.sleep(0.2)
+    return seen, error_of(clone.get, "k").partition(":")[0]
+
+
 def large_values(path):
     modern, legacy = server(), server(use_libuv=False)
     modern.set("k", bytes(8 << 20))
@@ -208,7 +218,7 @@ def held_only_by_cpp(path):
 
 
 DETAILS = conversions, own_keys, life_of_a_file, clones, large_values, listening_sockets
-LIFETIMES = a_taken_port, held_only_by_cpp, a_file_that_the_program_writes
+LIFETIMES = a_taken_port, held_only_by_cpp, a_file_that_the_program_writes, a_clones_connection
 
 
 @pytest.mark.parametrize("program", [*DETAILS, *LIFETIMES])

@@ -156,11 +156,7 @@ class EmulatedStore(dist.Store, metaclass=_StoreMeta):
         return True
 
     def clone(self) -> EmulatedStore:
-        duplicate = type(self).__new__(type(self))
-        dist.Store.__init__(duplicate)
-        dist.Store.set_timeout(duplicate, _own_timeout(self))
-        vars(duplicate).update(vars(self))
-        return duplicate
+        raise NotImplementedError
 
 
 if not hasattr(dist.Store, "barrier"):  # programs look for it, to choose their own barrier

@@ -110,9 +110,8 @@ class TCPStore(EmulatedStore):
         return _is_served(port)
 
     def clone(self) -> EmulatedStore:
-        duplicate = super().clone()
-        vars(duplicate)["_is_the_servers"] = False
-        return duplicate
+        """The clone is a client of its own, which the server does not count."""
+        return TCPStore(self.host, self.port, timeout=self.timeout, use_libuv=self.libuvBackend)
 
     def __repr__(self) -> str:
         """The connection's number stands for its descriptor and its own port."""
@@ -169,6 +168,11 @@ class RunStore(EmulatedStore):
 
     def __init__(self) -> None:
         super().__init__(Connection(RUN_STORE), DEFAULT_TIMEOUT)
+
+    def clone(self) -> EmulatedStore:
+        duplicate = RunStore()
+        duplicate.set_timeout(self.timeout)
+        return duplicate
 
 
 class PrefixStore(EmulatedStore):
