@@ -202,6 +202,24 @@ def listening_sockets(path):
     return seen
 
 
+def life_of_a_listening_socket(path):
+    def is_open():
+        return error_of(os.fstat, descriptor) is None and os.fstat(descriptor).st_ino == inode
+
+    seen = []
+    for uses_libuv in (True, False):
+        listener = socket.create_server(("127.0.0.1", 0))
+        address, descriptor = listener.getsockname(), listener.detach()
+        inode = os.fstat(descriptor).st_ino
+        options = {"is_master": True, "multi_tenant": True, "use_libuv": uses_libuv}
+        stores = [dist.TCPStore(*address, master_listen_fd=descriptor, **options)]
+        stores += dist.TCPStore(*address, **options), stores[0].clone()
+        while stores:
+            del stores[0]
+            seen.append(is_open())
+    return seen
+
+
 def a_taken_port(path):
     first = server(use_libuv=False)
     error = error_of(dist.TCPStore, "127.0.0.1", first.port, is_master=True, use_libuv=False)
@@ -221,7 +239,7 @@ DETAILS = conversions, own_keys, life_of_a_file, clones, large_values, listening
 LIFETIMES = a_taken_port, held_only_by_cpp, a_file_that_the_program_writes, a_clones_connection
 
 
-@pytest.mark.parametrize("program", [*DETAILS, *LIFETIMES])
+@pytest.mark.parametrize("program", [*DETAILS, *LIFETIMES, life_of_a_listening_socket])
 def test_details_are_those_of_the_real_stores(program, tmp_path):
     assert_same(program, tmp_path)
 

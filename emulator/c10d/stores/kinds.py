@@ -76,8 +76,10 @@ class TCPStore(EmulatedStore):
         if not use_libuv and versions.release() >= (2, 16):
             warnings.warn(_ONLY_LIBUV, FutureWarning, stacklevel=3)
             use_libuv = True
+        listener = real_sockets.listeners.get(port) if is_master else None
         if is_master and master_listen_fd is not None:
-            port = real_sockets.take_over(master_listen_fd, port, use_libuv)
+            listener = real_sockets.take_over(master_listen_fd, port, use_libuv)
+            port = listener.port
         request = OpenStore(
             StoreKind.TCP,
             capture_site(),
@@ -92,7 +94,7 @@ class TCPStore(EmulatedStore):
         )
         super().__init__(connect(request), timeout)
         self.host, self.port, self.libuvBackend = host, self._connection.port, bool(use_libuv)
-        self._is_the_servers = request.is_server
+        self._is_the_servers, self._listener = request.is_server, listener
 
     @staticmethod
     def _check_options(options: dict[str, object]) -> None:

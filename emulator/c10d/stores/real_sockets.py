@@ -7,6 +7,7 @@ import os
 import socket
 import stat
 import time
+import weakref
 from collections.abc import Iterator
 
 import torch.distributed as dist
@@ -25,19 +26,38 @@ def _borrowed(descriptor: int) -> Iterator[socket.socket]:
         os.set_blocking(own.detach(), blocks)
 
 
-def take_over(descriptor: int, port: int, uses_libuv: bool) -> int:
-    """Returns the port of a server's `master_listen_fd`, which the engine serves from now on."""
-    with _borrowed(descriptor) as listener:
-        bound = int(listener.getsockname()[1])
-        if bound != port and (port or not uses_libuv):
-            error = dist.DistStoreError if uses_libuv else dist.DistNetworkError
-            raise error(
-                f"listen fd {descriptor} is bound to port {bound}, "
-                f"expected to be bound to port {port}"
-            )
-        with contextlib.suppress(OSError):  # it may not be listening yet
-            listener.shutdown(socket.SHUT_RD)
-    return bound
+class Listener:
+    """A server's `master_listen_fd`, which is closed with the last store that runs the server."""
+
+    def __init__(self, descriptor: int, port: int) -> None:
+        self.port = port
+        weakref.finalize(self, _close, descriptor, os.fstat(descriptor)).atexit = False
+
+
+listeners: weakref.WeakValueDictionary[int, Listener] = weakref.WeakValueDictionary()  # by port
+
+
+def _close(descriptor: int, opened: os.stat_result) -> None:
+    with contextlib.suppress(OSError):  # the program may have closed it, and reused its number
+        if os.path.samestat(os.fstat(descriptor), opened):
+            os.close(descriptor)
+
+
+def take_over(descriptor: int, port: int, uses_libuv: bool) -> Listener:
+    """The engine serves the socket's port from now on."""
+    with _borrowed(descriptor) as own:
+        bound = int(own.getsockname()[1])
+        if is_right := bound == port or (uses_libuv and not port):
+            with contextlib.suppress(OSError):  # it may not be listening yet
+                own.shutdown(socket.SHUT_RD)
+    if not is_right:
+        if not uses_libuv:
+            os.close(descriptor)
+        error = dist.DistStoreError if uses_libuv else dist.DistNetworkError
+        raise error(
+            f"listen fd {descriptor} is bound to port {bound}, expected to be bound to port {port}"
+        )
+    return listeners.get(bound) or listeners.setdefault(bound, Listener(descriptor, bound))
 
 
 def is_served_by_this_process(port: object) -> bool:
