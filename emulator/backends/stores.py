@@ -47,6 +47,7 @@ NO_LEGACY_QUEUES = ErrorReply(
 )
 RESET = ErrorReply("DistNetworkError", "Connection reset by peer")
 NOT_A_NUMBER = ErrorReply("ValueError", "stoll")
+OUT_OF_RANGE = ErrorReply("IndexError", "stoll")
 
 
 def real_timeout(kind: StoreKind, timeout: int) -> int | None:

@@ -110,9 +110,17 @@ def conversions(path):
         (functools.partial(server, timeout=1),),
         (functools.partial(server, nonesuch=None),),
         (server, 0),
+        (store.multi_set, ["a", "b"], "12"),
         (dist.PrefixStore, "p", None),
     ]
     return store.timeout, [outcome(*call) for call in calls]
+
+
+def large_numbers(path):
+    store = dist.HashStore()
+    store.set("large", str(1 << 63))
+    amounts = (1 << 63) - 1, 1, -1
+    return [store.add("n", amount) for amount in amounts], outcome(store.add, "large", 0)
 
 
 def own_keys(path):
@@ -235,11 +243,14 @@ def held_only_by_cpp(path):
     return seen, os.path.exists(path)
 
 
-DETAILS = conversions, own_keys, life_of_a_file, clones, large_values, listening_sockets
-LIFETIMES = a_taken_port, held_only_by_cpp, a_file_that_the_program_writes, a_clones_connection
+DETAILS = (
+    *(conversions, large_numbers, own_keys, large_values, held_only_by_cpp),
+    *(life_of_a_file, a_file_that_the_program_writes, clones, a_clones_connection),
+    *(listening_sockets, life_of_a_listening_socket, a_taken_port),
+)
 
 
-@pytest.mark.parametrize("program", [*DETAILS, *LIFETIMES, life_of_a_listening_socket])
+@pytest.mark.parametrize("program", DETAILS)
 def test_details_are_those_of_the_real_stores(program, tmp_path):
     assert_same(program, tmp_path)
 

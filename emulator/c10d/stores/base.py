@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from emulator.backends.stores import NotEmulated
 from emulator.c10d.stores import outside
-from emulator.c10d.stores.arguments import Text, as_bytes, as_integer, as_keys
+from emulator.c10d.stores.arguments import Text, as_bytes, as_integer, as_keys, reject
 from emulator.c10d.timeouts import Timeout, as_timedelta
 from emulator.client.stores import StoreClient
 from emulator.comm.protocol import CloseStore, OpenStore, StoreCall
@@ -103,6 +103,8 @@ class EmulatedStore(dist.Store, metaclass=_StoreMeta):
         self._call("set", [key], as_bytes(value))
 
     def multi_set(self, keys: Collection[Text], values: Collection[Text], /) -> None:
+        if isinstance(values, Text):
+            reject("a list of values", values)
         if len(keys) != len(values):
             raise dist.DistStoreError("multiSet keys and values vectors must be of same size")
         self._call("set", keys, *map(as_bytes, values))

@@ -12,6 +12,8 @@ from emulator.backends.stores import ErrorReply, StoreKind
 
 KeyWatcher = Callable[[int], None]  # takes the rank that wrote the key
 
+_INT64_LIMIT = 1 << 63
+
 # Held while a store changes, since the calls of real processes are served on other threads.
 CHANGING = threading.RLock()
 
@@ -62,9 +64,10 @@ class StoreData:
 
     def add(self, keys: Sequence[str], amount: int) -> int | ErrorReply:
         number = re.match(rb"\s*[-+]?\d+", self.values.get(keys[0], b"0"))
-        if number is None:
-            return stores.SERVER_GONE if self.kind is StoreKind.TCP else stores.NOT_A_NUMBER
-        total = int(number[0]) + amount
+        if number is None or not -_INT64_LIMIT <= int(number[0]) < _INT64_LIMIT:
+            error = stores.OUT_OF_RANGE if number else stores.NOT_A_NUMBER
+            return stores.SERVER_GONE if self.kind is StoreKind.TCP else error
+        total = (int(number[0]) + amount + _INT64_LIMIT) % (2 * _INT64_LIMIT) - _INT64_LIMIT
         self._put(keys[0], str(total).encode())
         return total
 
