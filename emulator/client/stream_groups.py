@@ -40,6 +40,7 @@ class _Accepted(NamedTuple):
 class StreamGroup(LazyGroup):
     __slots__ = (
         "_batch",
+        "_estimated",
         "_extensions",
         "_streams",
         "is_timed",
@@ -57,6 +58,7 @@ class StreamGroup(LazyGroup):
         # The watchdog's numbers. A batch counts as one, and a call that fails to connect counts.
         self.launched_collectives = self.launched_messages = 0
         self._batch: list[_Accepted] | None = None
+        self._estimated: list[StreamOp] | None = None  # the calls that are timed, and never run
         self._streams: dict[tuple[int, Hashable], StreamQueue] = {}  # the backend's own
         # More time for each call, until the first call that had it, if there is one yet, has ended.
         self._extensions: tuple[tuple[int, StreamOp | None], ...] = ()
@@ -88,19 +90,23 @@ class StreamGroup(LazyGroup):
         spec, policy = call.spec, self.stream_policy
         plan, gpu = policy.plan(spec), self._gpu_of(spec, gpu)
         yield from self.check_usable(gpu)
-        private_peer = None
-        if self._batch is None:
+        private_peer, runs_now = None, self._batch is None and self._estimated is None
+        if runs_now:
             private_peer = spec.peer if policy.has_private_pairs(self) else None
             self._count(spec.is_message)
             yield from self.connect_for([spec], gpu, call, private_peer is not None)
         policy.check_launch(spec, self.position)
         key = policy.stream_key(spec, private_peer)
-        if gpu is not None and call.is_repeat and spec.outputs and self._batch is None:
+        if gpu is not None and call.is_repeat and spec.outputs and runs_now:
             yield from synchronize(self.client, self._own_stream(gpu, key), call.site)
         accepted = self._accept(call, plan, gpu, watcher)
-        if self._batch is None:
+        if self._estimated is not None:
+            self._estimated.append(accepted.op)
+            self.undo_seq(spec.is_message)
+            yield from accepted.op.skip()
+        if runs_now:
             self._launch([accepted], plan.op_type, key, is_private=private_peer is not None)
-        else:
+        elif self._batch is not None:
             self._batch.append(accepted)
         return StreamHandle(self, call, plan, accepted.bound, [accepted.op])
 
@@ -207,11 +213,13 @@ class StreamGroup(LazyGroup):
         batch, self._batch = self._batch, None
         if not batch:
             return None
+        to_run = [accepted for accepted in batch if not accepted.op.done]  # not just estimated
+        batch = to_run or batch
         call, plan, bound, first, _ = batch[0]
-        specs = [accepted.call.spec for accepted in batch]
-        self._count(all(spec.is_message for spec in specs))
-        yield from self.connect_for(specs, first.gpu, call)
-        self._launch(batch, "COALESCED", key=None, is_batch=True)
+        if specs := [accepted.call.spec for accepted in to_run]:
+            self._count(all(spec.is_message for spec in specs))
+            yield from self.connect_for(specs, first.gpu, call)
+            self._launch(batch, "COALESCED", key=None, is_batch=True)
         plan = plan._replace(op_type="COALESCED")
         if len(batch) > 1:
             bound = bound and _merged([accepted.bound for accepted in batch if accepted.bound])
@@ -219,15 +227,15 @@ class StreamGroup(LazyGroup):
         handle.is_async = True
         return handle
 
-    def estimate_batch(self) -> Blocking[int]:
-        """Ends the batch without running it, and returns how long it would have taken."""
-        batch, self._batch = self._batch or [], None
-        for call, _, _, op, _ in batch:
-            del self.client.in_flight[op.id]
-            self.undo_seq(call.spec.is_message)
-        if batch:  # torch makes the communicator, and NCCL connects no transport
-            yield from self.connect_whole_group(batch[0].op.gpu or 0)
-        signatures = tuple(accepted.op.signature for accepted in batch)
+    def start_estimate(self) -> None:
+        self._estimated = []
+
+    def end_estimate(self) -> Blocking[int]:
+        """Returns how long the calls since `start_estimate` would have taken."""
+        ops, self._estimated = self._estimated or [], None
+        if ops:  # torch makes the communicator, and NCCL connects no transport
+            yield from self.connect_whole_group(ops[0].gpu or 0)
+        signatures = tuple(op.signature for op in ops)
         time: int = yield from self.client.request(EstimateTime(self.id, signatures))
         return time
 

@@ -125,6 +125,12 @@ class StreamOp(PendingOp):
         while self.on_verdict:
             self.on_verdict.pop(0)()
 
+    def skip(self) -> Blocking[None]:
+        """Ends an operation that is never posted, and leaves its tensors as they are."""
+        del self.client.in_flight[self.id]
+        self._ops = self._receive = self._give_back = self.read_payload = None
+        return self.complete(Completion(self.id))
+
     def wait_for_verdict(self, site: CallSite, timeout: int) -> Blocking[None]:
         """The timeout counts from when the operation was queued."""
         while not (self.done or self.error):

@@ -113,6 +113,24 @@ def test_an_estimate_is_the_time_that_the_call_takes_and_runs_nothing():
     assert values(program, backend="nccl") == [(2, 0), (2, pytest.approx(1))]
 
 
+def test_estimated_batches_do_not_run_and_estimated_works_are_complete():
+    def program(rank):
+        connect(rank)
+        tensor, works = torch.full([2], float(rank), device="cuda"), []
+        if rank:
+            with dist._time_estimator(device=tensor.device) as estimate:
+                with dist._coalescing_manager(device=tensor.device):
+                    dist.broadcast(tensor, 0)
+                pair = [dist.P2POp(call, tensor, 0) for call in (dist.isend, dist.irecv)]
+                works += *dist.batch_isend_irecv(pair), start()
+                works[-1].get_future().wait()
+            assert estimate.estimated_time > 0
+        dist.all_reduce(tensor)
+        return tensor.tolist(), [work.is_completed() and work.wait() for work in works]
+
+    assert values(program, backend="nccl") == [([1, 1], []), ([1, 1], [True, True])]
+
+
 def test_the_work_of_a_list_all_gather_holds_one_stacked_tensor():
     def program(rank):
         connect(rank)

@@ -160,8 +160,8 @@ class NcclCalls(StreamBackend):
             self.owner.deliver()
 
     def _start_time_estimate(self) -> None:
-        self.group.start_batch()
+        self.group.start_estimate()
 
     def _end_time_estimate(self) -> float:
         self._originals.clear()
-        return self.owner.run(self.group.estimate_batch()) / MICROSECOND
+        return self.owner.run(self.group.end_estimate()) / MICROSECOND
