@@ -93,6 +93,7 @@ class GroupStatus(Protocol):
     settings: StreamSettings
     bound_gpu: int | None
     is_aborted: bool  # by this rank's program
+    abort_reason: str
     was_aborted_by_watchdog: bool
 
     @property

@@ -28,6 +28,7 @@ class LazyGroup(GroupClient):
         "_lowest_gpu",
         "_store_timeout",
         "_watchdog_timed_out",
+        "abort_reason",
         "bound_gpu",
         "connections",
         "devices",
@@ -52,6 +53,7 @@ class LazyGroup(GroupClient):
         self._lowest_gpu: int | None = None  # of those that have a communicator
         self.splits = 0
         self.is_aborted = self.was_aborted_by_watchdog = self._watchdog_timed_out = False
+        self.abort_reason = ""
         self._gave_up_at: int | None = None  # when a wait() timed out
         self._store_timeout = options.store_timeout
 

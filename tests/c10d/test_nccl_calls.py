@@ -67,6 +67,22 @@ def test_the_hook_hears_of_each_work_once():
 
 
 @needs_hooks
+def test_a_hooks_exception_is_the_reason_of_the_abort():
+    def program(rank):
+        connect(rank)
+        dist.group.WORLD._enable_collectives_timing()
+        dist.group.WORLD._register_on_completion_hook(lambda info: info.typo)
+        start()
+        dist.group.WORLD._wait_for_pending_works()
+        return error_of(start)
+
+    result = run(program, 1, backend="nccl")
+    reason = "hook for ProcessGroupNCCL: AttributeError: 'WorkInfo' object has no attribute 'typo'"
+    assert reason in result.values[0].partition("Original reason for failure was")[2]
+    assert reason in " ".join(str(result).split())
+
+
+@needs_hooks
 def test_a_hook_does_not_hold_up_the_gpu_while_the_host_waits_for_a_store():
     def program(rank):
         connect(rank)

@@ -81,7 +81,7 @@ class NcclCallPolicy(StreamCallPolicy):
         if group.bound_gpu is not None and gpu != group.bound_gpu:
             raise error_class(self.error_type)(rules.WRONG_DEVICE)
         if group.is_aborted or group.was_aborted_by_watchdog:
-            raise error_class(self.error_type)(rules.aborted(group.position))
+            raise error_class(self.error_type)(rules.aborted(group.position, group.abort_reason))
 
     def check_launch(self, call: CallSpec, position: int) -> None:
         checks.check_types(call)

@@ -139,8 +139,9 @@ def dump_wait(variables: Mapping[str, str]) -> int:
     return number(variables, "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", 15_000) * MILLISECOND
 
 
-def aborted(position: int) -> str:
-    return f"NCCL communicator was aborted on rank {position}. "
+def aborted(position: int, reason: str = "") -> str:
+    why = reason and f" Original reason for failure was: {reason}"
+    return f"NCCL communicator was aborted on rank {position}. {why}"
 
 
 def no_unique_id(position: int, key: str, store_error: str) -> str:

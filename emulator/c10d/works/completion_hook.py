@@ -13,7 +13,7 @@ import torch
 from emulator.client.blocking import Blocking
 from emulator.client.stream_groups import StreamGroup
 from emulator.client.stream_ops import StreamHandle, StreamOp, time_on_the_gpu
-from emulator.comm.protocol import Completion
+from emulator.comm.protocol import Completion, Notice
 from emulator.cuda.devices import call_in_gpu_mode
 from emulator.model.units import to_seconds
 
@@ -62,5 +62,11 @@ class CompletionHook:
     def complete(self, completion: Completion) -> Blocking[None]:
         try:
             call_in_gpu_mode(self._hook, self._due.pop(completion.op))
-        except Exception:  # torch's thread catches it, and aborts the communicators
+        except Exception as error:  # torch's thread catches it, and aborts the communicators
+            self._group.abort_reason = reason = (
+                f"Caught exception on rank {self._group.position} while running onCompletion hook "
+                f"for ProcessGroupNCCL: {type(error).__name__}: {error}. "
+                "Aborting all communicators."
+            )
+            self._client.tell(Notice(reason))
             yield from self._group.abort()
