@@ -17,12 +17,10 @@ def forms_of(call: CallSpec) -> tuple[EntryForm, ...]:
     """Uneven shares are a batch, with an entry for each share and one that closes it."""
     names, operator = call.operation.recorder or RecorderNames(), call.operator
     inputs, outputs = call.sources, call.targets
-    if names.always:  # a barrier, which is an all-reduce of one float
-        return (EntryForm.of_dtype(names.always, ((1,),), ((1,),), "float32"),)
+    if names.always:
+        return (barrier_form(names.always),)
     if call.is_message:
-        arrow = "->" if call.kind is OpKind.SEND else "<-"
-        name = f"{call.kind.value} {call.position}{arrow}{call.peer}"
-        return (_form(name, call.share, call.share),)
+        return (_form(message_name(call.kind, call.position, call.peer), call.share, call.share),)
     if names.uneven_part and not operator.is_whole:
         is_gather = call.kind is OpKind.ALL_GATHER
         if are_uneven(shares := outputs if is_gather else inputs):
@@ -34,6 +32,15 @@ def forms_of(call: CallSpec) -> tuple[EntryForm, ...]:
         inputs, outputs = outputs, inputs
     name = names.coalesced if operator.is_coalesced else names.single if operator.is_whole else ""
     return (_form(name or call.kind.value, inputs, outputs),)
+
+
+def barrier_form(name: str) -> EntryForm:
+    """A barrier is an all-reduce of one float."""
+    return EntryForm.of_dtype(name, ((1,),), ((1,),), "float32")
+
+
+def message_name(kind: OpKind, position: int, peer: int | None) -> str:
+    return f"{kind.value} {position}{'->' if kind is OpKind.SEND else '<-'}{peer}"
 
 
 def _form(name: str, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> EntryForm:

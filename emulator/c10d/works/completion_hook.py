@@ -8,16 +8,13 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-import torch
-
+from emulator.c10d.works.work import OP_TYPES
 from emulator.client.blocking import Blocking
 from emulator.client.stream_groups import StreamGroup
 from emulator.client.stream_ops import StreamHandle, StreamOp, time_on_the_gpu
 from emulator.comm.protocol import Completion, Notice
 from emulator.cuda.devices import call_in_gpu_mode
 from emulator.model.units import to_seconds
-
-_OP_TYPES = torch._C._distributed_c10d.OpType  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,7 @@ class CompletionHook:
             return
         number = self._client.new_op(self)
         self._due[number] = WorkInfo(
-            _OP_TYPES.__members__[op_type],
+            OP_TYPES.__members__[op_type],
             ops[0].number,
             self._date(ops[0].posted or 0),
             self._date(max(op.ended or 0 for op in ops)),

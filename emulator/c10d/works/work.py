@@ -22,7 +22,7 @@ from emulator.runtime.current_rank import own_rank
 from emulator.runtime.pending_futures import PendingFutures
 from emulator.runtime.rank import Rank
 
-_OP_TYPES = torch._C._distributed_c10d.OpType  # type: ignore[attr-defined]
+OP_TYPES = torch._C._distributed_c10d.OpType  # type: ignore[attr-defined]
 _is_registering = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input
 SUCCESS, TIMEOUT, COMM_ERROR = range(3)  # torch's WorkResult
 
@@ -98,7 +98,7 @@ class BaseWork(dist.Work):
         return self.handle.observe_errors() is None
 
     def _get_op_type(self) -> int:
-        return int(_OP_TYPES.__members__[self.handle.op_type])
+        return int(OP_TYPES.__members__[self.handle.op_type])
 
     def source_rank(self) -> int:
         return super()._source_rank()

@@ -7,6 +7,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from emulator.backends.nccl.entry_forms import barrier_form, message_name
 from emulator.comm.recorder.contents import Recorded
 from emulator.model.operations import OPERATIONS, POINT_TO_POINT, OpKind, RecorderNames, Shape
 from emulator.model.recorder_entries import DEFAULT_DESCRIPTION, NO_DESCRIPTION, Entry, EntryForm
@@ -127,11 +128,10 @@ def _form(call: Call, names: RecorderNames) -> EntryForm:
     signature, kind = call.signature, call.signature.kind
     if not call.group.traits.uses_streams:
         name = (OpKind.ALL_REDUCE if kind in _RUN_AS_ALL_REDUCE else kind).value
-    elif names.always:  # a barrier, which is an all-reduce of one float
-        return EntryForm.of_dtype(names.always, ((1,),), ((1,),), "float32")
+    elif names.always:
+        return barrier_form(names.always)
     elif kind in POINT_TO_POINT:
-        arrow = "->" if kind is OpKind.SEND else "<-"
-        name = f"{kind.value} {call.position}{arrow}{signature.peer}"
+        name = message_name(kind, call.position, signature.peer)
     elif len(signature.shapes) > 1:
         name = names.coalesced or kind.value
     elif (call.site.api or "").endswith(("_tensor", "_single")):

@@ -69,21 +69,26 @@ class StoreHandle:
     held_writes: deque[tuple[float, StoreCall]] = field(default_factory=deque)
 
 
+def _host_to_reach(world: World, rank: RankTask, server: StoreServer) -> RankTask | None:
+    """Only a store that another rank serves can be cut off, and only by a fault."""
+    return server.host if world.network.faults and server.host is not rank.main else None
+
+
 def reach_server(
     world: World, rank: RankTask, server: StoreServer, wait: RankWait, timeout: int | None
 ) -> Steps[bool]:
-    """Returns False if the timeout passes first. Only a store that a rank serves can be cut off."""
-    if server.host is None or server.host is rank.main or not world.network.faults:
+    """Returns False if the timeout passes first."""
+    if (host := _host_to_reach(world, rank, server)) is None:
         return True
-    hops = [(rank.index, server.host.index), (server.host.index, rank.index)]
+    hops = [(rank.index, host.index), (host.index, rank.index)]
     stalls = rank.main.owner is None or server.is_frozen(world.now)  # a frozen rank's helper runs
     return (yield from world.wait_for_links(rank, hops, wait, timeout, stalls))
 
 
 def cut_off_until(world: World, rank: RankTask, server: StoreServer, delays: bool) -> float | None:
     """Returns when the network lets a request through that is sent now, or None for at once."""
-    if server.host is None or server.host is rank.main or not world.network.faults:
+    if (host := _host_to_reach(world, rank, server)) is None:
         return None
-    hops = [(rank.index, server.host.index)]
+    hops = [(rank.index, host.index)]
     obstacle = world.network.obstacle(hops, world.now, delays, stalls=False)
     return None if obstacle is None else obstacle.until
