@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from datetime import timedelta
 
+from emulator.model.units import from_seconds
+
 Timeout = timedelta | float  # a float is seconds
 
+NO_TIMEOUT = timedelta()
 _MILLISECOND = timedelta(milliseconds=1)
 
 
@@ -18,3 +21,7 @@ def as_timedelta(timeout: object) -> timedelta:
             f"incompatible function arguments: a timeout is a timedelta or a float, not {timeout!r}"
         )
     return timeout // _MILLISECOND * _MILLISECOND
+
+
+def nanoseconds(timeout: object) -> int:
+    return from_seconds(as_timedelta(timeout).total_seconds())

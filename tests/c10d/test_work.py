@@ -98,6 +98,17 @@ def test_a_messages_timeout_starts_at_the_wait_and_ruins_the_group():
     assert second.endswith("Application timeout caused pair closure")
 
 
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_wait_takes_only_the_timeouts_that_torchs_binding_takes(backend):
+    def rejections(make_work):
+        timeouts = 1, 0, None, "1", 1.0, 0.0, timedelta(seconds=1)
+        return [str(error_of(make_work().wait, it)).partition(":")[0] for it in timeouts]
+
+    real = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
+    emulated = values(lambda _: rejections(lambda: dist.barrier(async_op=True)), 1, backend=backend)
+    assert emulated == [rejections(real.barrier)]
+
+
 def test_errors_reach_futures_and_their_callbacks():
     def program(rank):
         future = dist.all_reduce(torch.ones(1), dist.ReduceOp.BAND, async_op=True).get_future()

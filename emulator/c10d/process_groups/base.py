@@ -15,8 +15,8 @@ import torch.distributed as dist
 from emulator.c10d import torch_groups
 from emulator.c10d.python_backends import PythonBackend
 from emulator.c10d.stores.base import locate
-from emulator.c10d.timeouts import Timeout, as_timedelta
-from emulator.c10d.works.work import BaseWork, nanoseconds
+from emulator.c10d.timeouts import Timeout, as_timedelta, nanoseconds
+from emulator.c10d.works.work import BaseWork
 from emulator.client.groups import GroupClient, GroupOptions
 from emulator.client.invocation import Invocation
 from emulator.client.pending_ops import abandon

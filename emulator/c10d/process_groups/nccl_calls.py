@@ -18,10 +18,10 @@ from emulator.c10d import param_comms
 from emulator.c10d.flight_recorder import NcclRecorder
 from emulator.c10d.process_groups.base import NextGroup
 from emulator.c10d.process_groups.generic import StreamBackend
+from emulator.c10d.timeouts import nanoseconds
 from emulator.c10d.works.completion_hook import CompletionHook, WorkInfo
 from emulator.c10d.works.nccl_work import LegacyNcclWork, stacked_output
 from emulator.c10d.works.stream_work import StreamWork
-from emulator.c10d.works.work import nanoseconds
 from emulator.client.invocation import Invocation
 from emulator.client.recorder import GroupRecorder
 from emulator.client.stream_ops import StreamHandle

@@ -11,10 +11,9 @@ import torch.distributed as dist
 from emulator.backends.stores import NotEmulated
 from emulator.c10d.stores import outside
 from emulator.c10d.stores.arguments import Text, as_bytes, as_integer, as_keys, reject
-from emulator.c10d.timeouts import Timeout, as_timedelta
+from emulator.c10d.timeouts import Timeout, as_timedelta, nanoseconds
 from emulator.client.stores import StoreClient
 from emulator.comm.protocol import CloseStore, OpenStore, StoreCall
-from emulator.model.units import from_seconds
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.current_rank import own_rank
 from emulator.runtime.rank import Rank
@@ -80,8 +79,7 @@ class EmulatedStore(dist.Store, metaclass=_StoreMeta):
         self, verb: str, keys: Collection[Text], *values: object, timeout: Timeout = _THE_STORES
     ) -> Any:
         full_keys = tuple(self._prefix + key for key in as_keys(keys))
-        given = self.timeout if timeout is _THE_STORES else as_timedelta(timeout)
-        limit = from_seconds(given.total_seconds())
+        limit = nanoseconds(self.timeout if timeout is _THE_STORES else timeout)
         call = StoreCall(self._connection.handle, verb, full_keys, values, capture_site(), limit)
         if outside.is_outside():
             return outside.call(call)

@@ -17,10 +17,9 @@ from emulator.c10d.stores.arguments import as_integer, as_key, reject
 from emulator.c10d.stores.base import DEFAULT_TIMEOUT, Connection, EmulatedStore, connect
 from emulator.c10d.stores.folders import wait_for_folder
 from emulator.c10d.stores.own_files import OwnFiles
-from emulator.c10d.timeouts import Timeout, as_timedelta
+from emulator.c10d.timeouts import Timeout, as_timedelta, nanoseconds
 from emulator.comm.protocol import RUN_STORE, OpenStore
 from emulator.model.trace.waits import PARENT
-from emulator.model.units import from_seconds
 from emulator.runtime import current_rank
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.children.helpers import Helpers
@@ -83,7 +82,7 @@ class TCPStore(EmulatedStore):
         request = OpenStore(
             StoreKind.TCP,
             capture_site(),
-            from_seconds(timeout.total_seconds()),
+            nanoseconds(timeout),
             host,
             port,
             size if size > 0 else None,
@@ -131,7 +130,7 @@ class FileStore(EmulatedStore):
         if outside.before_opening is not None and type(self) is not FileStore:
             outside.before_opening(None)
         self.path, self._world_size = as_key(file_name), as_integer(world_size)
-        wait_for_folder(self.path, from_seconds(DEFAULT_TIMEOUT.total_seconds()))
+        wait_for_folder(self.path, nanoseconds(DEFAULT_TIMEOUT))
         where = os.path.realpath(self.path)
         request = OpenStore(StoreKind.FILE, capture_site(), 0, where, world_size=self._world_size)
         super().__init__(connect(request), DEFAULT_TIMEOUT)

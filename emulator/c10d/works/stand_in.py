@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from emulator.c10d.timeouts import NO_TIMEOUT, Timeout, as_timedelta
 from emulator.c10d.works.work import leave_the_registry
 from emulator.client.faults.injector import DeferredCall
 from emulator.client.invocation import Invocation
@@ -30,11 +30,12 @@ class StandInWork(dist.Work):
         self._deferred.was_believed |= self._deferred.real is None
         return self._deferred.real
 
-    def wait(self, timeout: timedelta | float | None = None) -> bool:
+    def wait(self, timeout: Timeout = NO_TIMEOUT) -> bool:
+        limit = as_timedelta(timeout)
         leave_the_registry(self)
         if (real := self._real()) is None:
             return True
-        return bool(real.wait(timeout) if timeout else real.wait())
+        return bool(real.wait(limit))
 
     def is_completed(self) -> bool:
         return (real := self._real()) is None or bool(real.is_completed())

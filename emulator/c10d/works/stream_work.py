@@ -5,21 +5,14 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any
 
 import torch
 
 from emulator.c10d.tensors.races import RaceWatcher
+from emulator.c10d.timeouts import NO_TIMEOUT, Timeout, nanoseconds
 from emulator.c10d.works.futures import FutureDriver
-from emulator.c10d.works.work import (
-    COMM_ERROR,
-    SUCCESS,
-    TIMEOUT,
-    BaseWork,
-    leave_the_registry,
-    nanoseconds,
-)
+from emulator.c10d.works.work import COMM_ERROR, SUCCESS, TIMEOUT, BaseWork, leave_the_registry
 from emulator.client.invocation import OBJECT_FUNCTIONS
 from emulator.client.stream_ops import StreamHandle
 from emulator.cuda.devices import Gpus
@@ -87,7 +80,8 @@ class StreamWork(BaseWork):
             self._future.set_result(self._value())
         return super().get_future()
 
-    def wait(self, timeout: timedelta | float | None = None) -> bool:
+    def wait(self, timeout: Timeout = NO_TIMEOUT) -> bool:
+        limit = nanoseconds(timeout)
         leave_the_registry(self)
         if not self.handle.is_posted:
             return True
@@ -95,7 +89,7 @@ class StreamWork(BaseWork):
             self._on_wait()
         with self._rank.signals:  # a handler may use the tensors
             try:
-                own_rank("waiting for a collective").run(self.handle.wait(nanoseconds(timeout)))
+                own_rank("waiting for a collective").run(self.handle.wait(limit))
             finally:
                 self._settle()
         return True

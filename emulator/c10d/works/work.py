@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -11,13 +10,13 @@ import torch.distributed as dist
 
 from emulator.backends import versions
 from emulator.c10d.tensors.races import RaceWatcher, Watch
+from emulator.c10d.timeouts import NO_TIMEOUT, Timeout, nanoseconds
 from emulator.c10d.works.futures import FutureDriver
 from emulator.c10d.works.kept import KeptWorks
 from emulator.client.cpu_groups import CpuHandle
 from emulator.client.handles import CallHandle
 from emulator.client.invocation import BLOCKING_MESSAGE_FUNCTIONS
 from emulator.model.operations import OpKind
-from emulator.model.units import from_seconds
 from emulator.runtime.current_rank import own_rank
 from emulator.runtime.pending_futures import PendingFutures
 from emulator.runtime.rank import Rank
@@ -25,12 +24,6 @@ from emulator.runtime.rank import Rank
 OP_TYPES = torch._C._distributed_c10d.OpType  # type: ignore[attr-defined]
 _is_registering = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input
 SUCCESS, TIMEOUT, COMM_ERROR = range(3)  # torch's WorkResult
-
-
-def nanoseconds(timeout: timedelta | float | None) -> int:
-    """torch's bindings take seconds as a float wherever they take a timedelta."""
-    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    return from_seconds(seconds) if seconds else 0
 
 
 def leave_the_registry(work: dist.Work) -> None:
@@ -143,15 +136,15 @@ class Work(BaseWork):
         if (drop := self.handle.cancellation()) is not None:
             self._rank.tell_later(drop)
 
-    def wait(self, timeout: timedelta | float | None = None) -> bool:
-        handle = self.handle
+    def wait(self, timeout: Timeout = NO_TIMEOUT) -> bool:
+        handle, limit = self.handle, nanoseconds(timeout)
         if not handle.is_over:
             own_rank("waiting for a collective")
         elif handle.is_message and self.settled:
             own_rank("waiting for a message")
         with self._rank.signals:  # a handler may use the tensors
             try:
-                self._rank.run(handle.wait(nanoseconds(timeout)))
+                self._rank.run(handle.wait(limit))
             finally:
                 if handle.was_waited_for:
                     self._settle()

@@ -18,7 +18,7 @@ from emulator.comm.protocol import RUN_STORE, Note, Sleep, StoreCall
 from emulator.model.faults.fault import DEFAULT_GROUP, INIT, NEW_GROUP, STORE_USE
 from emulator.model.faults.triggers import TriggerPoint
 from emulator.model.source import CallSite
-from emulator.model.units import MICROSECOND
+from emulator.model.units import MICROSECOND, MILLISECOND
 from emulator.steps.compiled import CompiledStep
 from emulator.steps.interpreter import Interpreter, StepOutcome
 from emulator.steps.roster import NamedGroup
@@ -135,7 +135,7 @@ class SpecInterpreter(Interpreter):
                 self.client.tell(drop)
 
     def wait(self, work: Any, timeout: int | None) -> Blocking[None]:
-        yield from work.wait(as_torch_takes_it(timeout))
+        yield from work.wait(as_torch_takes_it(timeout) // MILLISECOND * MILLISECOND)
 
     def synchronize(self) -> Blocking[None]:
         stream = self._torch.gpus
