@@ -109,6 +109,15 @@ def test_wait_takes_only_the_timeouts_that_torchs_binding_takes(backend):
     assert emulated == [rejections(real.barrier)]
 
 
+@pytest.mark.parametrize("numbers", [[0], [4, 2, 2]])  # as on real Gloo
+def test_a_monitored_barrier_counts_as_its_messages(numbers):
+    def program(rank):
+        dist.monitored_barrier()
+        return dist.group.WORLD._get_sequence_number_for_group()
+
+    assert values(program, len(numbers)) == numbers
+
+
 def test_errors_reach_futures_and_their_callbacks():
     def program(rank):
         future = dist.all_reduce(torch.ones(1), dist.ReduceOp.BAND, async_op=True).get_future()

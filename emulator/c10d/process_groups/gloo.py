@@ -13,6 +13,9 @@ from emulator.backends.gloo.checks import enforce_failed
 from emulator.c10d.backend_interface import WithoutOptionalMethods
 from emulator.c10d.process_groups.generic import CpuBackend
 from emulator.c10d.timeouts import as_timedelta
+from emulator.c10d.works.work import Work
+from emulator.client.invocation import Invocation
+from emulator.model.operations import OpKind
 from emulator.runtime.current_rank import own_rank
 
 _c10d: Any = torch._C._distributed_c10d
@@ -29,6 +32,7 @@ class ProcessGroupGloo(WithoutOptionalMethods, CpuBackend):
     real: ClassVar[Any] = _REAL
     policy = POLICY
     Device, _Options = real.Device, real._Options
+    _further_messages = 0  # beyond the one call that the group counts for a monitored barrier
     supports_splitting = True
     if hasattr(real, "supports_reconfigure"):
         supports_reconfigure = True
@@ -69,6 +73,14 @@ class ProcessGroupGloo(WithoutOptionalMethods, CpuBackend):
     @staticmethod
     def create_default_device(lazy_init: Any = None) -> Any:
         return _REAL.create_device(hostname="127.0.0.1")
+
+    def issue(self, call: Invocation, gpu: int | None) -> Work | None:
+        if call.spec.kind is OpKind.MONITORED_BARRIER:  # it counts as its sends and receives
+            self._further_messages += 2 * (1 if self.rank() else self.size() - 1) - 1
+        return super().issue(call, gpu)
+
+    def _get_sequence_number_for_group(self) -> int:
+        return super()._get_sequence_number_for_group() + self._further_messages
 
     def _enable_collectives_timing(self) -> None:
         """Gloo accepts this, and does nothing."""
