@@ -23,6 +23,7 @@ from emulator.c10d.process_groups.splitting import split_group
 from emulator.c10d.process_groups.ucc import ProcessGroupUCC
 from emulator.c10d.process_groups.wrapper import _ProcessGroupWrapper
 from emulator.c10d.python_backends import backends_of
+from emulator.c10d.works.completion_hook import WorkInfo
 from emulator.comm.protocol import Notice
 from emulator.cuda.devices import current_gpus
 from emulator.runtime.current_rank import current, is_ready_to_emulate, own_rank, summon
@@ -100,6 +101,7 @@ def _backend_options(real: Callable[[], Any]) -> Any:
 
 ALIASES = [
     *module_functions.ALIASES,
+    *([(_c10d.WorkInfo, WorkInfo)] if hasattr(_c10d, "WorkInfo") else []),
     *((each.real, each) for each in dict.fromkeys(_STAND_INS.values()) if each.real is not None),
     (dist.is_nccl_available, StandIn(dist.is_nccl_available, _has_nccl)),
     (dist.is_ucc_available, StandIn(dist.is_ucc_available, _has_ucc)),

@@ -59,6 +59,7 @@ def test_the_hook_hears_of_each_work_once():
         dist.batch_isend_irecv([dist.P2POp(call, it, 1 - rank, group) for call, it in pair])
         dist.destroy_process_group(group)
         assert all(it.time_started <= it.time_finished - it.active_duration for it in seen)
+        assert isinstance(seen[0], torch._C._distributed_c10d.WorkInfo)
         kinds = [error.partition(":")[0] for error in errors]
         return kinds, [(it.op_type.name, it.seq, it.active_duration > timedelta()) for it in seen]
 
