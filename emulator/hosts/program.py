@@ -162,7 +162,7 @@ def _call_function(
 @calls_user_code
 def _run_script(script: Script) -> None:
     path = os.path.abspath(script.path)
-    sys.argv = [path if script.module else script.path, *script.args]
+    sys.argv = script.argv
     sys.path.insert(0, script.search_folder)
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(

@@ -34,8 +34,6 @@ from emulator.launch.worker import rank_main, set_up_rank
 from emulator.runtime.current_rank import disown_this_thread
 from emulator.runtime.patches import Patches
 
-_LONGEST_TRIAL = 120.0  # in seconds
-
 
 class RankServer:
     def __init__(self, fd: int) -> None:
@@ -75,8 +73,8 @@ class RankServer:
         for module in command.preloads.torch:
             import_quietly(module)
         if command.preloads.libraries and not self._has_libraries:
-            self._has_libraries, limit = True, min(command.wall_limit, _LONGEST_TRIAL)
-            import_for_ranks(command.preloads.libraries, command.rank_variables, limit)
+            self._has_libraries = True
+            import_for_ranks(command.preloads.libraries, pickle.loads(command.job))
         self._seams.close()  # some seams depend on which modules have been imported
         self._seams = open_seams() if command.fork else Patches()
         child.record_inherited_modules()
@@ -131,10 +129,7 @@ def _run_rank(command: StartRankCommand, connection: EngineConnection) -> Exit:
 
 
 def _is_running(pid: int) -> bool:
-    try:
-        return os.waitpid(pid, os.WNOHANG)[0] == 0
-    except ChildProcessError:  # its parent is the server that this one took over from
-        return False
+    return os.waitpid(pid, os.WNOHANG)[0] == 0
 
 
 def _take_callers_environment(command: StartRankCommand, channel: Channel) -> None:

@@ -40,18 +40,13 @@ def start_from_servers(
         servers.extend(map(pool.acquire, environments))
         learned = torch_imports.modules_for_reuse(job.program) if is_reused else ()
         preloads = Preloads((*preloads.torch, *learned))
-    prepare = _prepare_command(job, preloads)._replace(fork=fork, is_reused=is_reused)
+    prepare = PrepareCommand(preloads, data, import_path(), fork, is_reused)
     for server in dict.fromkeys(servers):
         server.prepare(prepare)
     process_state = os.getcwd(), import_path(), dict(os.environ)
     for index, (host, server) in enumerate(zip(hosts, servers, strict=True)):
         spawn = StartRankCommand(index, folder, data, *process_state, fork)
         host.attach(server.spawn(spawn, host.rank_end))
-
-
-def _prepare_command(job: Job, preloads: Preloads) -> PrepareCommand:
-    variables = tuple(job.environment(0))
-    return PrepareCommand(preloads, variables, import_path(), job.options.wall_limit)
 
 
 def _release(pool: Pool | None, servers: list[ServerProcess], hosts: Sequence[ProcessHost]) -> None:
@@ -73,10 +68,11 @@ def preloads_of(program: Script | Function) -> Preloads:
 def warm_up(job: Job, hash_seeds: Iterable[int]) -> None:
     """Starts the fork servers that later runs need, so that they import in parallel."""
     preloads = preloads_of(job.program)
+    prepare = PrepareCommand(preloads, pickled(job) if job.is_script else b"", import_path())
     with pool_for_a_run() as pool:
         for seed in hash_seeds if can_fork() else ():
             variables = *preloads.variables, ("PYTHONHASHSEED", str(seed))
-            pool.get(variables, preloads.libraries).prepare(_prepare_command(job, preloads))
+            pool.get(variables, preloads.libraries).prepare(prepare)
 
 
 def fixed_hash_seed() -> str | None:

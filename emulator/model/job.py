@@ -48,6 +48,10 @@ class Script:
     module: str | None = None  # for a package, its __main__
 
     @property
+    def argv(self) -> list[str]:
+        return [os.path.abspath(self.path) if self.module else self.path, *self.args]
+
+    @property
     def search_folder(self) -> str:
         """The folder that Python puts first on sys.path."""
         return os.getcwd() if self.module else os.path.dirname(os.path.realpath(self.path))

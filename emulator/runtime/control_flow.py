@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from emulator.runtime.patches import Patches
 
@@ -40,6 +40,7 @@ def _branch(pred: Any, if_true: _Function, if_false: _Function, operands: Sequen
 
 
 def _loop(goes_on: _Function, body: _Function, carried: Any, more: Any, **hints: Any) -> Any:
+    carried = tree_map_only(torch.Tensor, torch.clone, carried)  # the body may never run
     while goes_on(*tree_leaves(carried), *more):
         carried = body(*tree_leaves(carried), *more)
     return carried
@@ -48,7 +49,11 @@ def _loop(goes_on: _Function, body: _Function, carried: Any, more: Any, **hints:
 def _scan_in_order(
     combine: _Function, init: Any, xs: Any, additional_inputs: Any, **hints: Any
 ) -> Any:
-    return _scan.generic_scan(combine, init, xs, additional_inputs=additional_inputs)
+    carry, outputs = init, []
+    for items in zip(*xs, strict=True):
+        carry, output = combine(*tree_leaves(carry), *items, *additional_inputs)
+        outputs.append(output)
+    return carry, tree_map(lambda *each: None if each[0] is None else torch.stack(each), *outputs)
 
 
 def _run(in_python: _Function, call: _Function, operator: object, /, *args: Any, **kw: Any) -> Any:

@@ -16,6 +16,9 @@ def pairs(x):
     yield torch.while_loop(lambda i, y: i < 2, lambda i, y: (i + 1, y * x), (zero, x))[1], x**3
     yield map_over(lambda y: y * x.sum(), x), x * x.sum()
     yield scan(lambda sum, y: (sum + y, (sum + y) * x[1]), zero, x)[1], x.cumsum(0) * x[1]
+    yield scan(lambda c, y: ({"sum": c["sum"] + y}, y * 1), {"sum": zero}, x)[0]["sum"], x.sum()
+    _, copy = torch.while_loop(lambda i, y: i < 0, lambda i, y: (i + 1, y * 2), (zero, x))
+    yield copy.add_(1), x + 1
     each = torch.vmap(lambda y: torch.cond(y > 1.5, lambda y: y * 2, lambda y: -y, (y,)))
     yield each(x), torch.where(x > 1.5, x * 2, -x)
 

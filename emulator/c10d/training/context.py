@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.autograd.function import BackwardCFunction
@@ -28,7 +29,6 @@ _SHARDING = {
 }
 _ROOT = "the root module"
 _MOST_NODES = 4096
-_MADE_IN = "_made_in_module"  # an attribute of the nodes of autograd functions
 
 
 class Training:
@@ -37,6 +37,7 @@ class Training:
         self._gradients = rank.part(gradients.Gradients)
         # By autograd node, the module in which it made a call during its forward pass.
         self._modules_of_nodes: dict[int, str] = {}
+        self.modules_of_functions = WeakKeyDictionary[BackwardCFunction, str]()
 
     def context_of(self, call: Invocation) -> TrainingContext | None:
         if not (self._models or self._steps):
@@ -69,7 +70,9 @@ class Training:
     def _module_of_node(self) -> str:
         if (node := torch._C._current_autograd_node()) is None:
             return ""
-        return getattr(node, _MADE_IN, "") or self._modules_of_nodes.get(node._sequence_nr(), "")
+        if isinstance(node, BackwardCFunction):
+            return self.modules_of_functions.get(node, "")
+        return self._modules_of_nodes.get(node._sequence_nr(), "")
 
     def _of_fsdp2(self, frame: FrameType) -> TrainingContext:
         variables: dict[str, Any] = frame.f_locals
@@ -110,7 +113,8 @@ def _innermost_frame() -> FrameType | None:
 def _init_node(node: BackwardCFunction) -> None:
     """Tensor parallelism's functions communicate in the backward pass alone."""
     if (rank := any_driving_rank()) and (it := _innermost_frame()) and it.f_code is _MODULE_CALL:
-        setattr(node, _MADE_IN, rank.part(Training).name_at(it))
+        training = rank.part(Training)
+        training.modules_of_functions[node] = training.name_at(it)
 
 
 def install(patches: Patches) -> None:

@@ -222,21 +222,17 @@ def detach(folder: str) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
-    drop_exit_handlers()
+    atexit._clear()
+    atexit.register(logging.shutdown)
+    for finalizer in _finalize._registry.values():
+        finalizer.atexit = False
+    _finalize._registered_with_atexit = False
     _processes._children = set()
     _processes.current_process()._config["daemon"] = False
     # multiprocessing's sockets go into the run's folder, or a killed rank would leave them behind.
     _processes.current_process()._config["tempdir"] = folder
     _multiprocessing._finalizer_registry.clear()
     _multiprocessing._run_after_forkers()
-
-
-def drop_exit_handlers() -> None:
-    atexit._clear()
-    atexit.register(logging.shutdown)
-    for finalizer in _finalize._registry.values():
-        finalizer.atexit = False
-    _finalize._registered_with_atexit = False
 
 
 def redirect(streams: Sequence[int], stack: int) -> None:

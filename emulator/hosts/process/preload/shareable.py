@@ -8,18 +8,22 @@ import contextlib
 import cProfile
 import importlib._bootstrap
 import io
+import itertools
 import os
 import pickle
 import random
 import re
 import sys
+import tempfile
 import threading
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType
 from typing import Any, NamedTuple, NoReturn
 
 from emulator.hosts.process.preload.modules import import_quietly, is_always_shared
+from emulator.hosts.process.preload.outside_effects import reaches_outside
 from emulator.runtime.patches import Patches
 
 # Built-in functions, as the profiler names them. uuid, secrets, tempfile and unseeded generators
@@ -31,12 +35,12 @@ _PROCESS_SPECIFIC_CALLS = re.compile(
     r"|'(initial_)?seed' of '(_random\.Random|torch\._C\.Generator)'|Random\.seed "
 )
 # A server has no virtual GPUs, so it would get other answers than a rank.
-_GPU_QUERIES = re.compile(r"/torch/(cuda|accelerator)/__init__\.py$")
+_GPU_QUERIES = re.compile(r"/(torch/(cuda|accelerator)/__init__|emulator/cuda/stand_ins)\.py$")
 _PID_PATHS = re.compile(r"/proc/(thread-)?self(/stat|/status)?")
 
 
 class Shareable(NamedTuple):
-    """What ranks can share of a script's libraries, if not all of them."""
+    """What ranks can share of a script's libraries."""
 
     libraries: list[str]
     torch_modules: list[str]  # those that the other libraries import
@@ -44,41 +48,43 @@ class Shareable(NamedTuple):
 
 
 class ImportTrial:
-    """Imports libraries in order, and watches what they do.
+    """Imports libraries in order, in a process that is thrown away, and watches what they do.
 
     An import cannot be shared if it fails, has a side effect, sets a handler, draws a random
     number, or reads a rank's `variables`, arguments, working folder, process id or GPUs. No later
     one is shared either, since it would then run first, and libraries depend on that order.
+
+    The trial finishes before a library changes anything outside the process, or sleeps.
     """
 
-    def __init__(self, variables: Collection[str], give_up: Callable[[Shareable], NoReturn]):
-        self._variables, self._give_up = variables, give_up
+    def __init__(self, variables: Collection[str], finish: Callable[[Shareable], NoReturn]):
+        self._variables, self._finish = variables, finish
         self._found = Shareable([], [], {})
         self._environment = _environment()  # as no library has changed it
+        self._argv = _WatchedArgv(sys.argv)
         self._profile: cProfile.Profile | None = None
-        self._is_in_trusted_code = self._has_read_pid = False
+        self._is_in_trusted_code = self._has_read_pid = self._has_read_rank = False
 
-    def run(self, libraries: Sequence[str]) -> None:
-        """Returns only if ranks can share them all."""
-        argv = _WatchedArgv(sys.argv)
-        argv.was_read = False
-        with Patches() as patches:
-            patches.set(sys, "argv", argv)
-            patches.wrap(type(os.environ), "__getitem__", self._read_variable)
-            patches.wrap(importlib._bootstrap, "_load_unlocked", self._load)
-            for owner, name in ((os, "readlink"), (builtins, "open"), (io, "open")):
-                patches.stand_in(owner, name, self._read_path)
-            remaining = iter(libraries)
-            for library in remaining:
-                if not self._is_harmless(library) or argv.was_read:
-                    for later in remaining:
-                        self._import(later)
-                    self._give_up(self._found)
-                self._found.libraries.append(library)
+    def run(self, libraries: Sequence[str]) -> NoReturn:
+        tempfile.gettempdir()  # its first call writes a file
+        sys.dont_write_bytecode, self._argv.was_read = True, False
+        patches = Patches()
+        patches.set(sys, "argv", self._argv)
+        patches.stand_in(time, "sleep", self._sleep)
+        patches.wrap(type(os.environ), "__getitem__", self._read_variable)
+        patches.wrap(importlib._bootstrap, "_load_unlocked", self._load)
+        for owner, name in ((os, "readlink"), (builtins, "open"), (io, "open")):
+            patches.stand_in(owner, name, self._read_path)
+        sys.addaudithook(self._audit)
+        remaining = iter(libraries)
+        self._found.libraries.extend(itertools.takewhile(self._is_harmless, remaining))
+        for later in remaining:
+            self._import(later)
+        self._finish(self._found)
 
     def _import(self, library: str) -> None:
         if not import_quietly(library):
-            self._give_up(self._found)
+            self._finish(self._found)
 
     def _is_harmless(self, library: str) -> bool:
         before = _side_effects()
@@ -88,6 +94,8 @@ class ImportTrial:
         return not (
             any(_is_process_specific(call.code) for call in calls)
             or self._has_read_pid
+            or self._has_read_rank
+            or self._argv.was_read
             or before != _side_effects()
         )
 
@@ -96,7 +104,7 @@ class ImportTrial:
             self._found.sources[spec.name] = spec.loader.path
         if self._is_in_trusted_code or not is_always_shared(spec.name):
             return load(spec)
-        has_own_settings = self._environment != _environment()
+        has_own_settings = self._has_read_rank or self._environment != _environment()
         with self._trusting():
             module = load(spec)
         if not has_own_settings:  # torch reads its settings on import
@@ -117,9 +125,15 @@ class ImportTrial:
             if self._profile:
                 self._profile.enable()
 
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if not self._is_in_trusted_code and reaches_outside(event, args):
+            self._finish(self._found)
+
+    def _sleep(self, real: object, seconds: float) -> None:
+        self._finish(self._found)
+
     def _read_variable(self, real: Any, environ: object, name: str) -> Any:
-        if name in self._variables:  # at once, or it would go on to do what only rank 0 may
-            self._give_up(self._found)
+        self._has_read_rank |= name in self._variables
         return real(environ, name)
 
     def _read_path(self, real: Any, *args: Any, **options: Any) -> Any:

@@ -34,9 +34,8 @@ class PrepareCommand(NamedTuple):
     """Import these modules, ahead of the ranks that need them."""
 
     preloads: Preloads
-    rank_variables: tuple[str, ...]
+    job: bytes  # for the trial of a script's libraries
     path: list[str]
-    wall_limit: float
     fork: bool = True
     is_reused: bool = False  # without a fork: whether the server runs one rank after another
 

@@ -1,15 +1,17 @@
 """Which libraries a script's ranks may share, having been imported once before the fork."""
 
-import contextlib
 import os
-import sys
 from importlib.machinery import SourceFileLoader
+from pathlib import Path
 
 import pytest
 
 import dryrank
 from emulator.hosts.process.preload import bytecode
-from emulator.hosts.process.preload.shareable import ImportTrial
+from emulator.hosts.process.servers import pool
+from emulator.hosts.process.servers.libraries import try_in_a_fork
+from emulator.hosts.seams import open_seams
+from emulator.model.job import Job, Script
 
 ITS_OWN = [
     "import uuid; ID = uuid.uuid4()",
@@ -55,27 +57,61 @@ def site(script, monkeypatch):
     return lambda source: script(source, "site/outer_library.py")
 
 
-class GaveUp(BaseException):
-    pass
+def tried(*libraries):
+    with open_seams():
+        return try_in_a_fork(libraries, Job(Script("train.py"), 2, "process", gpus=2))
 
 
 @pytest.mark.parametrize("source", ITS_OWN + THE_SAME)
-def test_a_library_is_judged_by_what_its_import_does(site, source, monkeypatch):
+def test_a_library_is_judged_by_what_its_import_does(site, source):
     site(source)
-    monkeypatch.setenv("SET_BY_A_LIBRARY", "0")
-    for name in ("secrets", "random"):
-        monkeypatch.setitem(sys.modules, name, __import__(name))
-    shared = ["json", "outer_library"]
-
-    def give_up(found):
-        shared[:] = found.libraries
-        raise GaveUp
-
-    with contextlib.suppress(GaveUp):
-        ImportTrial(["RANK"], give_up).run(tuple(shared))
-    for name in ("inner_library", "outer_library"):
-        sys.modules.pop(name, None)
+    shared = tried("json", "outer_library").libraries
     assert shared == (["json"] if source in ITS_OWN else ["json", "outer_library"])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "open('state', 'w').close()",
+        "import os; os.remove('state')",
+        "import os; os.makedirs('logs/0')",
+        "import os; os.system('touch made')",
+        "import subprocess; subprocess.run(['touch', 'made'])",
+        "import tempfile; tempfile.mkdtemp(dir='.')",
+        "import atexit, os; atexit.register(os.remove, 'state')",
+        "import time; time.sleep(1000)",
+    ],
+)
+def test_a_trial_changes_nothing_outside_its_process(site, source):
+    site(source)
+    Path("state").write_text("step 500")
+    before = sorted(Path().rglob("*"))
+    assert tried("json", "outer_library").libraries == ["json"]
+    assert (sorted(Path().rglob("*")), Path("state").read_text()) == (before, "step 500")
+
+
+@pytest.mark.parametrize(
+    ("first", "is_shared"),
+    [
+        ("os.getpid()", True),
+        ("os.environ.get('RANK')", False),
+        ("if torch.cuda.is_available(): os.environ['TORCH_SETTING'] = '1'", False),
+    ],
+)
+def test_torchs_parts_wait_for_a_library_that_may_configure_them(site, first, is_shared):
+    site(f"import os, torch\n{first}\nimport torch.utils.show_pickle")
+    assert ("torch.utils.show_pickle" in tried("outer_library").torch_modules) == is_shared
+
+
+def test_a_warm_server_with_libraries_is_for_one_environment(monkeypatch):
+    monkeypatch.setattr(pool, "ServerProcess", lambda variables: object())
+    servers = pool.Pool()
+    plain, first = servers.get((), ()), servers.get((), ("library",))
+    monkeypatch.setenv("PYTEST_CURRENT_TEST", "another")
+    assert servers.get((), ("library",)) is first is not plain
+    monkeypatch.setenv("LIBRARY_MODE", "other")
+    assert servers.get((), ("library",)) is not first
+    assert servers.get((), ()) is plain
 
 
 def test_each_rank_draws_its_own_id_in_every_run(site, script, warm):
@@ -98,6 +134,8 @@ def test_ranks_share_the_parts_of_torch_and_the_code_of_a_library_that_each_impo
     """)
     path = script("""
         import os, outer_library as it
+        from torch.testing._internal.common_cuda import TEST_CUDA
+        assert TEST_CUDA
         has_code = it.__loader__.get_code(it.__name__) is it.__loader__.get_code(it.__name__)
         print(it.HAS_TORCHS_PART, it.PID == os.getpid(), has_code)
     """)
@@ -118,26 +156,6 @@ def test_libraries_run_in_the_scripts_order_whatever_an_earlier_script_imported(
     show = "import later, registry; print(later.T.dtype, registry.CHOICE[0])"
     assert printed(script(show)) == ["torch.float32 later"] * 2
     assert printed(script(f"import outer_library; {show}")) == ["torch.float64 later"] * 2
-
-
-def test_a_trial_neither_acts_as_rank_0_nor_leaves_a_librarys_files(site, script):
-    site("""
-        import os, tempfile
-        FOLDER = tempfile.TemporaryDirectory(prefix="temporary", dir=".")
-        try:
-            rank = int(os.environ["RANK"])
-        except:
-            rank = 0
-        if rank == 0:
-            os.mkdir("logs")
-    """)
-    path = script("""
-        import outer_library, torch
-        from torch.testing._internal.common_cuda import TEST_CUDA
-        print(outer_library.rank, TEST_CUDA)
-    """)
-    assert printed(path) == ["0 True", "1 True"]
-    assert not [name for name in os.listdir() if name.startswith("temporary")]
 
 
 def test_kept_code_gives_way_to_an_edited_file(site, script, monkeypatch):
