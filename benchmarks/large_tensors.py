@@ -1,109 +1,116 @@
-"""An all-reduce of 64 MiB on four ranks: dryrank's hosts beside real Gloo on loopback."""
+"""Collectives of 64 MiB on four processes: each emulated backend beside real Gloo on loopback.
 
-import argparse
-import json
-import multiprocessing
-import os
-import resource
+Shared memory is counted for the whole machine, so run this on an idle one.
+"""
+
 import statistics
-import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+import threading
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
+from common.mix import all_gather, reduce_scatter
+from common.rows import Row, against, report
 
 import dryrank
 from emulator.kernel.real_time import monotonic  # a rank's own clocks are virtual
 
-WORLD = 4
-SIZE = 64 << 20
-STEPS = 5
-HOSTS = ("thread", "process")
-MOST_MEMORY = 2.0  # times the tensors' own
+WORLD, SIZE, STEPS = 4, 64 << 20, 7
+CALLS = {
+    "all-reduce": lambda whole, share: dist.all_reduce(whole),
+    "all-gather": lambda whole, share: all_gather(whole, share),
+    "reduce-scatter": lambda whole, share: reduce_scatter(share, whole),
+}
+BACKENDS = ("gloo", "cpu"), ("nccl", "cuda"), ("ucc", "cuda"), ("ucc", "cpu")
 
 
-def peak_memory():
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+def sizes(name, size=SIZE):
+    """Of the whole and of a share, in bytes."""
+    return size, 4 if name == "all-reduce" else size // WORLD
 
 
-def work(rank, size=SIZE):
-    """The seconds of each all-reduce, and by how much the peak of this process's memory grew."""
-    before, times = peak_memory(), []
-    values = torch.ones(size // 4)
+def work(rank, name, device="cpu", size=SIZE):
+    """Returns the median seconds of a call."""
+    whole, share = (torch.ones(part // 4, device=device) for part in sizes(name, size))
+    times = []
     for _ in range(STEPS):
-        dist.barrier()
+        wait_for_all(device)
         start = monotonic()
-        dist.all_reduce(values)
-        dist.barrier()
+        CALLS[name](whole, share)
+        wait_for_all(device)
         times.append(monotonic() - start)
-    assert values.min() == values.max() == WORLD**STEPS
-    return times, peak_memory() - before
+    assert name == "all-gather" or max(whole[-1], share[-1]) >= WORLD
+    return statistics.median(times)
+
+
+def wait_for_all(device):
+    dist.all_reduce(flag := torch.ones(1, device=device))
+    flag.item()
 
 
 def spawned_rank(rank, folder):
     torch.set_num_threads(1)  # as under torchrun
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=WORLD)
-    Path(folder, str(rank)).write_text(json.dumps(work(rank)))
+    for name in CALLS:
+        Path(folder, f"{name}.{rank}").write_text(str(work(rank, name)))
     dist.destroy_process_group()
 
 
 def real_gloo():
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(spawned_rank, (folder,), nprocs=WORLD)
-        times, grown = zip(
-            *(json.loads(Path(folder, str(rank)).read_text()) for rank in range(WORLD)), strict=True
-        )
-    return times[0], sum(grown)
+        return {name: float(Path(folder, f"{name}.0").read_text()) for name in CALLS}
 
 
-def emulated(isolation):
-    dryrank.run(work, WORLD, "gloo", isolation=isolation, args=(64,))
-    before = peak_memory()
-    result = dryrank.run(work, WORLD, "gloo", isolation=isolation)
+def emulated(name, backend, device, size=SIZE):
+    result = dryrank.run(work, WORLD, backend, args=(name, device, size))
     assert result.outcome == "ok", result
-    times, grown = zip(*result.values, strict=True)
-    return times[0], peak_memory() - before + sum(grown) * (isolation == "process")
+    return result.values[0]
 
 
-def in_a_new_interpreter(isolation):
-    """Whose peak of memory no earlier run has raised."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(emulated, isolation).result()
+def memory_in_use():
+    """Of this process and its descendants, and all shared memory, mapped or not."""
+    own, total = psutil.Process(), psutil.virtual_memory().shared
+    for process in (own, *own.children()):
+        try:
+            total += (memory := process.memory_info()).rss - memory.shared
+        except psutil.NoSuchProcess:
+            continue
+    return total
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=HOSTS)
-    options = parser.parse_args()
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+def peak_memory(*arguments):
+    samples, is_over = [], threading.Event()
 
-    # The contenders take turns, so that a busy spell of the machine hits all alike.
-    names = ["real Gloo", *([options.only] if options.only else HOSTS)]
-    times, memory = {name: [] for name in names}, dict.fromkeys(names, 0)
-    for _ in range(options.rounds):
-        for name in names:
-            measured, grown = in_a_new_interpreter(name) if name in HOSTS else real_gloo()
-            times[name] += measured
-            memory[name] = max(memory[name], grown / (WORLD * SIZE))
+    def sample():
+        while not is_over.wait(0.002):
+            samples.append(memory_in_use())
 
-    medians = {name: statistics.median(values) for name, values in times.items()}
-    print(f"all-reduce of 64 MiB on {WORLD} ranks; medians of {options.rounds * STEPS}")
-    missed = False
-    for name in names:
-        speed = medians["real Gloo"] / medians[name]
-        line = (
-            f"{name:10}{medians[name] * 1000:7.0f} ms{memory[name]:6.2f} times the tensors' memory"
-        )
-        if name in HOSTS:
-            line += f" (at most {MOST_MEMORY}){speed:6.2f} times as fast (target 1)"
-            missed |= speed < 1 or memory[name] > MOST_MEMORY
-        print(line)
-    return int(missed)
+    (sampler := threading.Thread(target=sample)).start()
+    emulated(*arguments)
+    is_over.set()
+    sampler.join()
+    return max(samples)
+
+
+def speed():
+    real = real_gloo()
+    for name in CALLS:
+        for backend, device in BACKENDS:
+            own = emulated(name, backend, device)
+            what = f"{name}, {backend} on {device}, {against(own, real[name])}: times as fast"
+            yield Row(what, real[name] / own, least=1)
+
+
+def memory():
+    for name in CALLS:
+        for backend, device in BACKENDS:
+            large, small = (peak_memory(name, backend, device, size) for size in (SIZE, 64))
+            what = f"{name}, {backend} on {device}: times the tensors' memory"
+            yield Row(what, (large - small) / (WORLD * sum(sizes(name))), most=2)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    report(speed, memory)

@@ -1,115 +1,106 @@
-"""Runs on shapes: against bare SimPy, at 131,072 ranks, and as the ranks and the steps grow.
+"""Runs without data: against bare SimPy, at 131,072 ranks, and as the ranks and the steps grow.
 
-Each measurement has a fresh interpreter. Name rows to run only those: cost, stall, growth, memory.
+Each measurement has a fresh interpreter.
 """
 
-import json
+import multiprocessing
 import resource
-import statistics
-import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
-ROUNDS = 3
-RANKS, SHORT, LONG = 16_384, 20, 100
+import simpy
+from common.rows import Row, against, medians, report
+
+import dryrank
+
+RANKS, STEPS = 16_384, 20
+COMPUTE, LARGE = {"compute": "300ms"}, {"bytes": "256MiB"}
+RING = [{"isend": {"dst": "next", **LARGE}}, {"irecv": {"src": "previous", **LARGE}}]
+# The steps of one round, and how many operations they are. A wait is not counted.
+ROUNDS = {
+    "all-reduce": ([COMPUTE, {"all_reduce": LARGE}], 2),
+    "mix": ([COMPUTE, {"all_reduce": LARGE}, {"broadcast": LARGE}, {"barrier": {}}], 4),
+    "async_op": ([{"all_reduce": {**LARGE, "async_op": True}}, COMPUTE, "wait"], 2),
+    "messages": ([COMPUTE, {"batch_isend_irecv": RING}, "wait", {"all_reduce": LARGE}], 4),
+}
 
 
-def training(ranks, steps, computes=False, stalled=None):
-    step = [{"compute": "300ms"}] * computes + [{"all_reduce": {"bytes": "256MiB"}}]
-    stall = {"stall": {"rank": stalled, "before": "all_reduce", "nth": steps - 3}}
-    return {
-        "backend": "nccl",
+def emulate(kind, ranks, steps, stalls=False, backend="nccl"):
+    """One rank may stall three rounds before the end."""
+    stalled = [ranks // 2] * stalls
+    scenario = {
+        "backend": backend,
         "cluster": {"gpu": "h100", "nodes": ranks // 8, "gpus_per_node": 8},
         "data": False,
-        "steps": [{"repeat": steps, "steps": step}],
-        "faults": [stall] * (stalled is not None),
+        "steps": [{"repeat": steps, "steps": ROUNDS[kind][0]}],
+        "faults": [
+            {"stall": {"rank": it, "before": "all_reduce", "nth": steps - 3}} for it in stalled
+        ],
     }
-
-
-def emulate(*sizes):
-    import dryrank
-
-    dryrank.run(training(8, 1))  # for the imports
-    began = time.perf_counter()
-    result = dryrank.run(training(*sizes))
-    return time.perf_counter() - began, result.outcome, result.culprits
+    result = dryrank.run(scenario)
+    assert (result.outcome, result.culprits) == ("hang" if stalls else "ok", stalled), result
 
 
 def bare_simpy(processes, timeouts):
-    import simpy
-
     def life():
         for _ in range(timeouts):
             yield env.timeout(1)
 
-    began, env = time.perf_counter(), simpy.Environment()
+    env = simpy.Environment()
     for _ in range(processes):
         env.process(life())
     env.run()
-    return time.perf_counter() - began, "ok", []
 
 
-def measure(work, *sizes, expected=("ok", [])):
+def measure(work, *arguments):
     """Seconds, and the process's peak in MiB."""
-    command = [sys.executable, __file__, "--measure", json.dumps([work.__name__, sizes])]
-    seconds, *verdict, peak = json.loads(subprocess.check_output(command))
-    if tuple(verdict) != expected:
-        sys.exit(f"{work.__name__}{sizes} gave {verdict}, not {expected}")
-    return seconds, peak
+    emulate("mix", 8, 4, stalls=True)  # for the imports
+    began, unit = time.perf_counter(), 2**20 if sys.platform == "darwin" else 2**10
+    work(*arguments)
+    return time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
 
 
-def medians(*jobs):
-    """Of seconds, with the jobs taking turns."""
-    rounds = [[measure(*job)[0] for job in jobs] for _ in range(ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+def fresh(*job):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, *job).result()
+
+
+def seconds_of(rounds, *jobs):
+    return medians(rounds, *(partial(lambda job: fresh(*job)[0], job) for job in jobs))
 
 
 def cost():
-    jobs = (emulate, RANKS, SHORT), (emulate, RANKS, LONG), (bare_simpy, RANKS, SHORT)
-    short, long, bare, steps = medians(*jobs, (emulate, RANKS, SHORT, True))
-    timeout, one_more = bare / RANKS / SHORT, (long - short) / RANKS / (LONG - SHORT)
-    print(f"A bare SimPy timeout among {RANKS:,} processes: {timeout * 1e6:.1f} us")
-    yield "One more all-reduce of a rank, in timeouts", one_more / timeout, 4
-    yield f"A whole run of {LONG}, for each", long / RANKS / LONG / timeout, 4
-    yield f"A whole run of {SHORT}, for each", short / RANKS / SHORT / timeout, None
-    yield "The same with a compute before each, for each step", steps / bare / 2, None
-    yield "A rank's start and end", (short / RANKS - SHORT * one_more) / timeout, None
+    for kind, most in ("all-reduce", 4), ("mix", 4), ("async_op", 8), ("messages", 8):
+        operations = ROUNDS[kind][1] * (STEPS - 3)
+        own, bare = seconds_of(
+            3, (emulate, kind, RANKS, STEPS, True), (bare_simpy, RANKS, operations)
+        )
+        what = f"A stall among {RANKS:,}, {kind}, {against(own, bare)}: timeouts for an operation"
+        yield Row(what, own / bare, most=most)
 
 
 def stall():
-    seconds, peak = measure(emulate, 131_072, SHORT, True, 90_001, expected=("hang", [90_001]))
-    yield "131,072 ranks x 20 steps with a stall: MiB", peak, 2048
-    yield "The same: seconds", seconds, None
+    seconds, peak = fresh(emulate, "all-reduce", 131_072, STEPS, True)
+    yield Row(f"A stall among 131,072, in {seconds:.0f} s: MiB", peak, most=2048)
 
 
 def growth():
-    few, more_ranks, more_steps = medians(
-        (emulate, 1600, SHORT), (emulate, 16_000, SHORT), (emulate, 1600, 10 * SHORT)
-    )
-    yield "16,000 ranks against 1,600: times as long", more_ranks / few, 12
-    yield "200 steps against 20: times as long", more_steps / few, 12
+    for backend, kind in ("nccl", "mix"), ("gloo", "mix"), ("gloo", "messages"):
+        sizes = (400, STEPS), (4000, STEPS), (400, 10 * STEPS - 27)  # the last three are not run
+        few, *more = seconds_of(3, *((emulate, kind, *size, True, backend) for size in sizes))
+        for what, time_taken in zip(("ranks", "steps"), more, strict=True):
+            what = f"Ten times the {what}, a stall on {backend}, {kind}: times as long"
+            yield Row(what, time_taken / few, most=12)
 
 
 def memory():
-    (_, one), (_, three) = measure(emulate, 1000, 1000), measure(emulate, 1000, 3000)
-    yield "A million operations: MiB", one, None
-    yield "Three million against one: times the memory", three / one, 1.1
-
-
-def main(rows):
-    missed = False
-    for row in (cost, stall, growth, memory):
-        for what, figure, most in row() if row.__name__ in rows or not rows else ():
-            missed |= (is_missed := most is not None and figure > most)
-            target = "" if most is None else f"at most {most:,}" + "  MISSED" * is_missed
-            print(f"{what:56}{figure:9,.2f}  {target}", flush=True)
-    return int(missed)
+    one, three = (fresh(emulate, "all-reduce", 1000, steps)[1] for steps in (500, 1500))
+    yield Row(
+        f"Three million operations against one, which takes {one:.0f} MiB", three / one, most=1.1
+    )
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] != ["--measure"]:
-        sys.exit(main(sys.argv[1:]))
-    name, sizes = json.loads(sys.argv[2])
-    found = {"emulate": emulate, "bare_simpy": bare_simpy}[name](*sizes)
-    unit = 2**20 if sys.platform == "darwin" else 2**10
-    print(json.dumps([*found, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit]))
+    report(cost, stall, growth, memory)

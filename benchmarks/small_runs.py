@@ -1,49 +1,49 @@
-"""Whole runs of small all-reduces: threads beside torch's threaded group, and how time grows."""
+"""Whole runs of small collectives: beside torch's threaded group, by backend, and as they grow."""
 
-import argparse
-import functools
-import statistics
 import sys
 import threading
-import time
-from collections.abc import Callable
-from typing import NamedTuple
+from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
+from common.mix import collectives
+from common.rows import Row, against, medians, report
 from torch.testing._internal.distributed import multi_threaded_pg
 
 import dryrank
 
-MOST_GROWTH = 12
+
+def on_a_gpu(rank, count):
+    collectives(rank, count, "cuda")
 
 
-def one_by_one(rank, steps):
-    values = torch.ones(16)
-    for _ in range(steps):
-        dist.all_reduce(values)
-    assert values[0] > 1
-
-
-def all_in_flight(rank, steps):
-    tensors = [torch.ones(16) for _ in range(steps)]
+def all_in_flight(rank, count):
+    tensors = [torch.ones(16) for _ in range(count)]
     for work in [dist.all_reduce(values, async_op=True) for values in tensors]:
         work.wait()
     assert tensors[-1][0] > 1
 
 
-def emulated(world, steps, isolation="thread", program=one_by_one):
-    result = dryrank.run(program, world, "gloo", isolation=isolation, args=(steps,))
-    assert result.outcome == "ok", result
+def one_stays_away(rank, count):
+    group = dist.new_group(timeout=timedelta(seconds=1))
+    collectives(rank, count)
+    dist.barrier(group if rank else None)
 
 
-def threaded_group(world, steps):
+def emulated(world, count, isolation="thread", program=collectives):
+    backend = "nccl" if program is on_a_gpu else "gloo"
+    result = dryrank.run(program, world, backend, isolation=isolation, args=(count,))
+    assert result.culprits == [0] if program is one_stays_away else result.outcome == "ok", result
+
+
+def threaded_group(world, count):
     """As torch's `spawn_threads_and_init_comms` does it, less the test case around it."""
     store, finished = dist.HashStore(), []
 
     def live(rank):
         dist.init_process_group("threaded", rank=rank, world_size=world, store=store)
-        one_by_one(rank, steps)
+        collectives(rank, count)
         dist.destroy_process_group()
         finished.append(rank)
 
@@ -62,63 +62,39 @@ def threaded_group(world, steps):
     assert len(finished) == world
 
 
-class Row(NamedTuple):
-    against: str
-    run: Callable[[], None]
-    other: Callable[[], None]
-    rounds: int
-    most: float  # times as long as the other
-
-
-def beside_torch(world, steps, rounds):
-    ours, theirs = (functools.partial(way, world, steps) for way in (emulated, threaded_group))
-    return Row("torch's threaded group", ours, theirs, rounds, 1)
-
-
-def growth(small, large, *how):
-    runs = (functools.partial(emulated, *size, *how) for size in (large, small))
-    return Row(f"{small[0]} ranks x {small[1]} steps", *runs, 3, MOST_GROWTH)
-
-
-ROWS = {
-    "4x10": beside_torch(4, 10, 101),
-    "4x1000": beside_torch(4, 1000, 7),
-    "64x10": beside_torch(64, 10, 11),
-    "1024x1": beside_torch(1024, 1, 3),
-    "more-threads": growth((64, 5), (640, 5)),
-    "more-steps": growth((4, 200), (4, 2000)),
-    "more-in-flight": growth((4, 100), (4, 1000), "thread", all_in_flight),
-    "more-processes": growth((4, 10), (40, 10), "process"),
-    "more-steps-on-processes": growth((4, 100), (4, 1000), "process"),
-}
-
-
-def seconds(run):
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=ROWS, action="append", help="a row; may repeat")
-    names = parser.parse_args().only or ROWS
-
-    emulated(2, 1), threaded_group(2, 1)  # for their imports
-    print(f"torch {torch.__version__}; medians of whole runs")
-    missed = False
-    for name in names:
-        row = ROWS[name]
-        # The two take turns, so that a busy spell of the machine hits both alike.
-        times = [(seconds(row.run), seconds(row.other)) for _ in range(row.rounds)]
-        own, other = map(statistics.median, zip(*times, strict=True))
-        print(
-            f"{name:24}{own * 1000:8.1f} ms   {row.against:23}{other * 1000:8.1f} ms"
-            f"{own / other:7.2f} times as long (at most {row.most})"
+def threads():
+    for world, count, rounds in (4, 12, 51), (4, 999, 5), (64, 12, 5), (1024, 3, 1):
+        own, other = medians(
+            rounds, *(partial(way, world, count) for way in (emulated, threaded_group))
         )
-        missed |= own / other > row.most
-    return int(missed)
+        what = f"Threads, {world} x {count}, {against(own, other)}: times as fast as torch's"
+        yield Row(what, other / own, least=1)
+
+
+def nccl():
+    for isolation in ("process", "thread"):
+        runs = (partial(emulated, 4, 300, isolation, each) for each in (on_a_gpu, collectives))
+        own, gloo = medians(5, *runs)
+        what = f"NCCL, 4 x 300, {isolation} isolation, {against(own, gloo)}: times Gloo's cost"
+        yield Row(what, own / gloo, most=2)
+
+
+def growth():
+    for what, small, large, *how in (
+        ("ranks on threads", (64, 6), (640, 6)),
+        ("ranks on threads, which time out", (64, 6), (640, 6), "thread", one_stays_away),
+        ("calls on threads", (4, 201), (4, 2010)),
+        ("calls in flight", (4, 100), (4, 1000), "thread", all_in_flight),
+        ("calls on NCCL", (4, 99), (4, 990), "thread", on_a_gpu),
+        ("ranks on processes", (4, 12), (40, 12), "process"),
+        ("calls on processes", (4, 99), (4, 990), "process"),
+    ):
+        more, fewer = medians(3, *(partial(emulated, *size, *how) for size in (large, small)))
+        yield Row(
+            f"Ten times the {what}, {against(more, fewer)}: times as long", more / fewer, most=12
+        )
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    emulated(2, 3), threaded_group(2, 3)  # for their imports
+    report(threads, nccl, growth)
