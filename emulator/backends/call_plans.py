@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, Protocol
 
 from emulator.model.borrowed_buffers import BorrowedBuffer
 from emulator.model.calls import CallSpec
+from emulator.model.chunks import Chunk, Chunks
 from emulator.model.faults.fault import Fault
 from emulator.model.operations import OpKind, Shape, Signature
 from emulator.model.tensors import TensorSpec
 
 Tensor = Any  # only `TensorOps` looks inside one
 Tensors = Sequence[Tensor]
-Chunks = tuple[bytes, ...]
 Receiver = Callable[[Chunks], None]
 
 
@@ -50,13 +50,13 @@ class TensorOps(Protocol):
     def unobserved(self) -> AbstractContextManager[object]:
         """Hides the tensor operations within it from the program's modes and the race detector."""
 
-    def read(self, tensors: Tensors, /) -> bytes: ...
+    def read(self, tensors: Tensors, /) -> Chunk: ...
 
-    def write(self, tensors: Tensors, data: bytes, /) -> None: ...
+    def write(self, tensors: Tensors, data: Chunk, /) -> None: ...
 
-    def read_raw(self, tensor: Tensor, /) -> bytes: ...
+    def read_raw(self, tensor: Tensor, /) -> Chunk: ...
 
-    def write_raw(self, tensor: Tensor, data: bytes, /) -> None: ...
+    def write_raw(self, tensor: Tensor, data: Chunk, /) -> None: ...
 
     def copier(self, lists: Sequence[Tensors], /) -> Receiver:
         """Writes each member's chunk into its own list of tensors, as `copy_` would."""
@@ -73,7 +73,7 @@ class TensorOps(Protocol):
     def unstack(self, tensor: Tensor, shape: Shape, /) -> Tensors:
         """Views the tensor in this shape, and returns its rows."""
 
-    def scale(self, data: bytes, dtype: str, how: Scaling, by: Any, /) -> bytes: ...
+    def scale(self, data: Chunk, dtype: str, how: Scaling, by: Any, /) -> Chunk: ...
 
     def premul_factor(self) -> Any:
         """Returns the factor of the PREMUL_SUM that is being made."""

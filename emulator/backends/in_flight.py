@@ -10,6 +10,7 @@ from emulator.backends.round_numbers import RoundNumbers
 from emulator.kernel.clock import Timer
 from emulator.kernel.tasks import Task
 from emulator.model.borrowed_buffers import BorrowedBuffer
+from emulator.model.chunks import Chunks
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.waits import RankWait
 
@@ -22,9 +23,9 @@ class PostedCall(Protocol):
     @property
     def timeout(self) -> int: ...
     @property
-    def payload(self) -> tuple[bytes, ...] | BorrowedBuffer | None: ...
+    def payload(self) -> Chunks | BorrowedBuffer | None: ...
     @property
-    def parts(self) -> tuple[bytes, ...]: ...
+    def parts(self) -> Chunks: ...
     @property
     def launch(self) -> Any: ...
 
@@ -80,7 +81,7 @@ class Operation(Timer, Generic[M]):
     followers: list[AnyOperation] | None = None  # those that have this one in `behind`
     is_under_way: bool = False  # it has all that it needs, and only a fault can stop it
     transfer: object = None  # identifies the transfer whose arrival is to complete it
-    result: tuple[bytes, ...] = ()
+    result: Chunks = ()
     source: int | None = None  # of a receive
     lag: int = 0  # of its rank when it was posted, as `Workloads` counts that
 

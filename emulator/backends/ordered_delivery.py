@@ -8,10 +8,9 @@ import numpy as np
 
 from emulator.backends.gloo import ring
 from emulator.model.backend_traits import BackendTraits
+from emulator.model.chunks import Chunk, Chunks
 from emulator.model.operations import OPERATIONS, Extent, OpKind, Role, Signature
 from emulator.model.units import MICROSECOND
-
-Parts = tuple[bytes, ...]
 
 LATENCY = 100 * MICROSECOND
 _BYTES_EACH_NANOSECOND = 100
@@ -48,7 +47,7 @@ class OrderedExchange:
         sent = np.array([signature.sends for signature in signatures])
         return np.array_equal(sent.T, [signature.receives for signature in signatures])
 
-    def results(self, payloads: Sequence[Parts]) -> list[Parts]:
+    def results(self, payloads: Sequence[Chunks]) -> list[Chunks]:
         """Returns what each member receives, as the operation's row in the table says."""
         first, everyone = self._signatures[0], range(len(payloads))
         spec = OPERATIONS[first.kind]
@@ -61,7 +60,7 @@ class OrderedExchange:
         if spec.root is Role.SOURCE:
             senders = [senders[first.root or 0]]
 
-        def share(index: int) -> Parts:
+        def share(index: int) -> Chunks:
             parts = tuple(payload[index] for payload in senders)
             return (self._reduce(parts),) if spec.reduces else parts
 
@@ -75,7 +74,7 @@ class OrderedExchange:
             common if (position == first.root) == root_receives else () for position in everyone
         ]
 
-    def _reduce(self, parts: Parts) -> bytes:
+    def _reduce(self, parts: Chunks) -> Chunk:
         """Each member adds its own part to what came before, with its own dtype and reduce op."""
         return ring.reduce_in_order([_as_reduced(own) for own in self._signatures], parts)
 

@@ -14,7 +14,6 @@ from emulator.backends.call_plans import (
     BoundPlan,
     BoundTransfer,
     CallTensors,
-    Chunks,
     Plan,
     Scaling,
     Transfer,
@@ -23,6 +22,7 @@ from emulator.backends.call_plans import (
     strided_misuse,
 )
 from emulator.model.calls import CallSpec
+from emulator.model.chunks import Chunk, Chunks, join
 from emulator.model.operations import Extent, OpKind, Role, Signature
 from emulator.model.tensors import TensorSpec
 
@@ -139,24 +139,24 @@ def _bind(
     return BoundPlan([transfer], reads, outputs, result or inputs)
 
 
-def cut(data: bytes, sizes: Sequence[int]) -> Chunks:
+def cut(data: Chunk, sizes: Sequence[int]) -> Chunks:
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return tuple(data[start:end] for start, end in bounds)
 
 
-def _pack(call: CallSpec, signature: Signature, data: list[bytes]) -> Chunks:
+def _pack(call: CallSpec, signature: Signature, data: list[Chunk]) -> Chunks:
     """Turns the bytes of each input into one chunk, or into a chunk for each member."""
     if call.operation.input is not Extent.ALL_SHARES:
-        return (b"".join(data),)
+        return (join(data),)
     if not call.operator.is_whole:
         return tuple(data)
     if call.operation.has_splits:
         return cut(data[0], signature.sends)
     shares = (cut(whole, [len(whole) // call.size] * call.size) for whole in data)
-    return tuple(map(b"".join, zip(*shares, strict=True)))
+    return tuple(map(join, zip(*shares, strict=True)))
 
 
-def _unpack(call: CallSpec, chunks: Chunks) -> Sequence[bytes]:
+def _unpack(call: CallSpec, chunks: Chunks) -> Sequence[Chunk]:
     """Turns the chunks that arrived into the bytes of each output."""
     if not chunks:
         return ()
@@ -165,6 +165,6 @@ def _unpack(call: CallSpec, chunks: Chunks) -> Sequence[bytes]:
     if not call.operator.is_whole:
         return chunks
     if call.operation.has_splits:
-        return [b"".join(chunks)]
+        return [join(chunks)]
     sizes = [tensor.nbytes for tensor in call.inputs]
-    return list(map(b"".join, zip(*(cut(chunk, sizes) for chunk in chunks), strict=True)))
+    return list(map(join, zip(*(cut(chunk, sizes) for chunk in chunks), strict=True)))

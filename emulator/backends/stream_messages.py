@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from emulator.backends.in_flight import AnyOperation
 from emulator.kernel.choices import Choices, Topic
 from emulator.model.backend_traits import BackendTraits
+from emulator.model.chunks import Chunks
 from emulator.model.operations import OpKind
 
 
@@ -18,7 +19,7 @@ class MessageChannels:
         send_slots: int,
         choices: Choices,
         transfer: Callable[[list[AnyOperation]], None],
-        received: Callable[[AnyOperation, AnyOperation], tuple[bytes, ...] | None],
+        received: Callable[[AnyOperation, AnyOperation], Chunks | None],
     ) -> None:
         """`send_slots` is the most sends that one channel's buffer holds.
 

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from emulator.backends.in_flight import LiveGroup, MatchedCollective, Member, Operation
-from emulator.backends.ordered_delivery import OrderedExchange, Parts
+from emulator.backends.ordered_delivery import OrderedExchange
 from emulator.backends.policy import Policy, RunServices
 from emulator.backends.stores import ErrorReply
 from emulator.backends.stream_messages import MessageChannels
 from emulator.kernel.tasks import Task
 from emulator.model.backend_traits import BackendTraits
+from emulator.model.chunks import Chunks
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.trace.calls import Call
 
@@ -114,7 +115,7 @@ class StreamPolicy(Policy[StreamMember]):
         collective.present[call.position] = operation
         self._on_arrival(operation, collective)
 
-    def _received(self, send: StreamOperation, recv: StreamOperation) -> Parts | None:
+    def _received(self, send: StreamOperation, recv: StreamOperation) -> Chunks | None:
         """None means that neither ends. Sizes that differ are undefined, and taken to hang."""
         return send.post.parts if send.call.signature.nbytes == recv.call.signature.nbytes else None
 

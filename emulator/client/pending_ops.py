@@ -8,6 +8,7 @@ from emulator.backends.call_plans import BoundTransfer, Receiver, TensorOps, Tra
 from emulator.client.blocking import Blocking
 from emulator.client.client import Client
 from emulator.comm.protocol import CloseGroup, Completion
+from emulator.model.chunks import Chunks
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.source import CallSite
 from emulator.model.torch_errors import error_class
@@ -79,7 +80,7 @@ class PendingOp:
         while self.after_done:
             yield from self.after_done.pop(0)() or ()
 
-    def _write_results(self, payload: tuple[bytes, ...]) -> None:
+    def _write_results(self, payload: Chunks) -> None:
         while self.before_done:
             self.before_done.pop()()
         if self._give_back is not None:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from emulator.backends.nccl import rules as nccl
 from emulator.backends.stores import StoreKind
 from emulator.model.borrowed_buffers import BorrowedBuffer
+from emulator.model.chunks import Chunks
 from emulator.model.gpu_memory import GpuMemoryUse
 from emulator.model.operations import Signature
 from emulator.model.recorder_entries import DumpOptions, Entry
@@ -27,7 +28,7 @@ from emulator.model.trace.waits import ThreadWait
 from emulator.model.training import TrainingContext
 
 # The bytes of each tensor; or one tensor's memory, to work on in place; or None without data.
-Payload = tuple[bytes, ...] | BorrowedBuffer | None
+Payload = Chunks | BorrowedBuffer | None
 
 
 class Elapsed(NamedTuple):
@@ -98,7 +99,7 @@ class Post(NamedTuple):
     training: TrainingContext | None = None
 
     @property
-    def parts(self) -> tuple[bytes, ...]:
+    def parts(self) -> Chunks:
         """The payload's bytes. A borrowed or absent payload has none."""
         return self.payload if isinstance(self.payload, tuple) else ()
 
@@ -478,7 +479,7 @@ class Completion(NamedTuple):
     """An operation has ended."""
 
     op: int
-    payload: tuple[bytes, ...] = ()
+    payload: Chunks = ()
     error: str | None = None
     source: int | None = None  # of a receive
     missing: tuple[int, ...] = ()  # the members that a failed monitored_barrier lacked

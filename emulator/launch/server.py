@@ -37,7 +37,7 @@ from emulator.runtime.patches import Patches
 
 class RankServer:
     def __init__(self, fd: int) -> None:
-        self._fd, self._control = fd, Channel(fd, fd)
+        self._fd, self._control = fd, Channel(fd)
         self._seams = open_seams()  # a forked rank inherits them
         self._reused: ReusedInterpreter | None = None
         self._rank_pids: set[int] = set()
@@ -85,7 +85,7 @@ class RankServer:
             self._reused.keep_imports()
 
     def _start_rank(self, command: StartRankCommand) -> None:
-        channel = Channel(*self._receive_descriptors(2))
+        channel = Channel(self._receive_descriptor())
         if not command.fork:
             self._control.send(os.getpid())  # early, or start-up would count as the rank's work
         elif pid := os.fork():
@@ -104,7 +104,7 @@ class RankServer:
 
     def _clone(self) -> None:
         self._clone_pids = set(filter(_is_running, self._clone_pids))
-        (clones_socket,) = self._receive_descriptors(1)
+        clones_socket = self._receive_descriptor()
         if pid := os.fork():
             self._clone_pids.add(pid)
         else:
@@ -112,9 +112,9 @@ class RankServer:
             self._rank_pids, self._clone_pids = set(), set()
         os.close(clones_socket)
 
-    def _receive_descriptors(self, count: int) -> list[int]:
+    def _receive_descriptor(self) -> int:
         with socket.socket(fileno=os.dup(self._fd)) as connection:
-            return socket.recv_fds(connection, 1, count)[1]
+            return socket.recv_fds(connection, 1, 1)[1][0]
 
 
 def _run_rank(command: StartRankCommand, connection: EngineConnection) -> Exit:
@@ -133,8 +133,7 @@ def _is_running(pid: int) -> bool:
 
 
 def _take_callers_environment(command: StartRankCommand, channel: Channel) -> None:
-    for fd in channel.fds:
-        os.set_inheritable(fd, False)
+    os.set_inheritable(channel.fd, False)
     os.chdir(command.cwd)
     os.environ.clear()
     os.environ.update(command.environment)

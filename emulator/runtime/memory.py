@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
+from emulator.model.chunks import Chunk, copy_of, join
+
 _WRITABLE = 0x200  # PyBUF_WRITE
 _from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
@@ -34,12 +36,12 @@ def raw(tensor: torch.Tensor, length: int | None = None) -> memoryview:
     return at_address(start, length) if start and length > 0 else memoryview(bytearray())
 
 
-def read_raw(tensor: torch.Tensor) -> bytes:
-    length = tensor.nbytes
-    return raw(tensor, length).tobytes().ljust(length, b"\0")
+def read_raw(tensor: torch.Tensor) -> Chunk:
+    view = raw(tensor, length := tensor.nbytes)
+    return copy_of((view, bytes(length - len(view))), length)
 
 
-def write_raw(tensor: torch.Tensor, data: bytes) -> None:
+def write_raw(tensor: torch.Tensor, data: Chunk) -> None:
     view = raw(tensor)
     if len(data) == len(view):
         view[:] = data
@@ -47,12 +49,12 @@ def write_raw(tensor: torch.Tensor, data: bytes) -> None:
         view[: len(data)] = data[: len(view)]
 
 
-def read(tensors: Sequence[torch.Tensor]) -> bytes:
+def read(tensors: Sequence[torch.Tensor]) -> Chunk:
     """Returns the elements of all the tensors, in logical order."""
-    return b"".join(read_raw(t if t.is_contiguous() else t.detach().contiguous()) for t in tensors)
+    return join([read_raw(t if t.is_contiguous() else t.detach().contiguous()) for t in tensors])
 
 
-def write(tensors: Sequence[torch.Tensor], data: bytes) -> None:
+def write(tensors: Sequence[torch.Tensor], data: Chunk) -> None:
     start = 0
     for tensor in tensors:
         piece = data[start : start + tensor.nbytes]
@@ -64,7 +66,7 @@ def write(tensors: Sequence[torch.Tensor], data: bytes) -> None:
                 tensor.data.copy_(from_bytes(piece, tensor.dtype, tensor.shape))
 
 
-def from_bytes(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+def from_bytes(data: Chunk, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
     tensor = torch.zeros(tuple(shape), dtype=dtype, device="cpu")
     write_raw(tensor, data)
     return tensor

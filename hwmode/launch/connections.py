@@ -23,11 +23,10 @@ class WorkerConnection(Channel):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _IO_TIMEOUT, 0))
-        fd = connection.detach()
-        super().__init__(fd, fd)
+        super().__init__(connection.detach())
 
     def fileno(self) -> int:
-        return self.fds[0]
+        return self.fd
 
 
 def listen(host: str, port: int = 0) -> socket.socket:

@@ -147,7 +147,7 @@ class Supervisor:
         try:
             self._scratch = os.path.join(process_tree.make_process_folder(), "scratch")
             os.mkdir(self._scratch)
-            ours, theirs = (Channel(fd := end.detach(), fd) for end in socket.socketpair())
+            ours, theirs = (Channel(end.detach()) for end in socket.socketpair())
             self._store_pid = self._fork()
         except OSError as error:
             return _cannot_serve(command, error)

@@ -14,7 +14,7 @@ from hwmode.settings import LOOPBACK
 
 def main(ranks: int) -> None:
     """Sends the namespaces and a listener in the launcher's, or a string that says why not."""
-    channel = Channel(0, 0)
+    channel = Channel(0)
     with contextlib.suppress(ValueError):  # each host takes five descriptors
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

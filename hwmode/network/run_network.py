@@ -71,7 +71,7 @@ class RunNetwork:
         self._command(Impairment(injection, self._job))
 
     def fileno(self) -> int:
-        return self._channel.fds[0]
+        return self._channel.fd
 
     def check(self) -> None:
         """Call it when `fileno` is readable. Without the switch, the ranks would seem to hang."""
@@ -105,7 +105,7 @@ def network_for(job: Job, launch: Mapping[str, Any]) -> Iterator[RunNetwork | No
             command = [sys.executable, "-m", "hwmode.network", str(job.world)]
             switch = subprocess.Popen(command, stdin=theirs.fileno(), **launch)
         try:
-            channel = Channel(ours.fileno(), ours.fileno())
+            channel = Channel(ours.fileno())
             with _reporting_loss():
                 if isinstance(namespaces := channel.receive(), str):
                     raise _refusal(faults[0], f"which cannot be made here ({namespaces})")

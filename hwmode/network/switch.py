@@ -67,7 +67,7 @@ class Switch:
 
     def serve(self, channel: Channel) -> None:
         """Takes StartAttempt and Impairment, and answers each once it holds. Ends with EOFError."""
-        self._poller.register(channel.fds[0], select.POLLIN)
+        self._poller.register(channel.fd, select.POLLIN)
         while True:
             self._release_due_packets()
             wait = (self._held[0][0] - self._now()) * self._clock.time_scale if self._held else None

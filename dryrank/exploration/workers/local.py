@@ -147,8 +147,8 @@ class ProcessExecutor:
             elif (pid := pool.fork_with_warm_servers()) == 0:
                 for other in (ours, *(worker.connection for worker in self._workers)):
                     other.close()
-                _serve(Channel(theirs.fileno(), theirs.fileno()), lambda: self._function)
-        channel = Channel(ours.fileno(), ours.fileno())
+                _serve(Channel(theirs.fileno()), lambda: self._function)
+        channel = Channel(ours.fileno())
         self._workers.append(_WorkerProcess(ours, channel, psutil.Process(pid)))
 
     def submit(self, task: object) -> None:
@@ -211,7 +211,7 @@ class ProcessExecutor:
 
 
 def main() -> None:
-    channel = Channel(int(sys.argv[1]), int(sys.argv[1]))
+    channel = Channel(int(sys.argv[1]))
     with pool.keep_warm():
         _serve(channel, lambda: pickle.loads(channel.receive()))
 

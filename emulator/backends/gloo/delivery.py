@@ -7,10 +7,9 @@ import functools
 from emulator.backends.gloo import ring, rules
 from emulator.backends.gloo.schedules import ALGORITHMS
 from emulator.model.borrowed_buffers import BorrowedBuffer
+from emulator.model.chunks import Chunk, Chunks
 from emulator.model.operations import OPERATIONS, Extent, Role, Signature
 from emulator.network.patterns import Pattern
-
-Parts = tuple[bytes, ...]
 
 
 class Exchange:
@@ -23,14 +22,14 @@ class Exchange:
         self._size = size
         self._has_data = True
         self._signatures: dict[int, Signature] = {}
-        self._parts: dict[int, Parts] = {}
+        self._parts: dict[int, Chunks] = {}
         self._borrowed: dict[int, BorrowedBuffer] = {}
-        self._all_reduced: Parts = ()
-        self._reduced: list[bytes] = []
+        self._all_reduced: Chunks = ()
+        self._reduced: list[Chunk] = []
         self._reduced_members = 0
 
     def add(
-        self, position: int, signature: Signature, payload: Parts | BorrowedBuffer | None
+        self, position: int, signature: Signature, payload: Chunks | BorrowedBuffer | None
     ) -> None:
         if not self._signatures:
             self.first = signature
@@ -43,7 +42,7 @@ class Exchange:
         else:
             self._borrowed[position] = payload
 
-    def result(self, position: int) -> Parts:
+    def result(self, position: int) -> Chunks:
         """Reductions follow Gloo's algorithms, and the rest the operation's row in the table."""
         if not self._has_data:
             return ()
@@ -92,17 +91,17 @@ class Exchange:
         return len({signature.nbytes for signature in self._signatures.values()}) > 1
 
     @functools.cached_property
-    def _gathered(self) -> Parts:
+    def _gathered(self) -> Chunks:
         return tuple(part for position in range(self._size) for part in self._parts[position])
 
-    def _all_reduce(self) -> bytes:
+    def _all_reduce(self) -> Chunk:
         everyone = range(self._size)
         if self.is_uniform and self.first.nbytes <= ring.SMALL:
             return ring.all_reduce_small(self.first, [self._parts[each][0] for each in everyone])
         inputs = [self._borrowed.get(each) or self._parts[each][0] for each in everyone]
         return ring.all_reduce([self._signatures[each] for each in everyone], inputs)
 
-    def _reduce(self) -> list[bytes]:
+    def _reduce(self) -> list[Chunk]:
         """A member that can finish before all have started has had nothing from the absent."""
         if self._reduced_members != len(self._signatures):
             first, everyone = self.first, range(self._size)

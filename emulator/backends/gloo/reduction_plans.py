@@ -8,7 +8,6 @@ from emulator.backends.call_plans import (
     BoundPlan,
     BoundTransfer,
     CallTensors,
-    Chunks,
     Plan,
     Scaling,
     TensorOps,
@@ -32,6 +31,7 @@ from emulator.backends.gloo.checks import (
 from emulator.backends.ordered_plans import call_signature
 from emulator.model.borrowed_buffers import BLOCK
 from emulator.model.calls import CallSpec
+from emulator.model.chunks import Chunks, join
 from emulator.model.operations import OpKind
 from emulator.model.tensors import TensorSpec
 
@@ -121,9 +121,9 @@ def all_reduce_coalesced(call: CallSpec) -> Plan:
 
         def receive(chunks: Chunks) -> None:
             if op != "AVG":
-                ops.write(own, b"".join(chunks))
+                ops.write(own, join(chunks))
             elif not transfer.error_on_arrival:
-                ops.write(own, ops.scale(b"".join(chunks), dtype, Scaling.DIVIDE, call.size))
+                ops.write(own, ops.scale(join(chunks), dtype, Scaling.DIVIDE, call.size))
 
         return BoundPlan([BoundTransfer((ops.read(own),), receive, own)], (), own, own)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import io
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from emulator.model.borrowed_buffers import BLOCK, BorrowedBuffer, LocalBuffer, pieces
+from emulator.model.chunks import Chunk, copy_of
 from emulator.model.operations import OPERATIONS, Signature
 from emulator.network.patterns import Pattern
 
@@ -83,7 +84,7 @@ def _chunks(signatures: Sequence[Signature]) -> Iterator[tuple[int, slice]]:
 
 
 def _partial_results(
-    signatures: Sequence[Signature], inputs: Sequence[bytes]
+    signatures: Sequence[Signature], inputs: Sequence[Chunk]
 ) -> Iterator[tuple[int, int, slice, Array]]:
     """Yields, for each hop: the member, the chunk's owner, its bytes, and the values so far."""
     size = len(inputs)
@@ -99,28 +100,35 @@ def _partial_results(
 
 
 @np.errstate(all="ignore")
-def all_reduce(signatures: Sequence[Signature], inputs: Sequence[bytes | BorrowedBuffer]) -> bytes:
+def all_reduce(signatures: Sequence[Signature], inputs: Sequence[Chunk | BorrowedBuffer]) -> Chunk:
     """Borrowed buffers get the result in place. It is only returned if a member has sent a copy."""
     buffers = [
         data if isinstance(data, BorrowedBuffer) else LocalBuffer(memoryview(data))
         for data in inputs
     ]
-    result = None if buffers == inputs else io.BytesIO()
+    totals = _all_reduce_blocks(signatures, buffers)
+    if all(isinstance(data, BorrowedBuffer) for data in inputs):
+        deque(totals, maxlen=0)
+        return b""
+    return copy_of(totals, signatures[0].nbytes)
+
+
+def _all_reduce_blocks(
+    signatures: Sequence[Signature], buffers: Sequence[BorrowedBuffer]
+) -> Iterator[memoryview]:
     for owner, chunk in _chunks(signatures):
         ring = [(owner - hop) % len(buffers) for hop in range(1, len(buffers) + 1)]
         for span in pieces(slice(*chunk.indices(signatures[0].nbytes)), BLOCK):
             blocks = _open_blocks(buffers, span)
-            _reduce_block([(signatures[member], blocks[member]) for member in ring], result)
+            yield from _reduce_block([(signatures[member], blocks[member]) for member in ring])
     _open_blocks(buffers, slice(0, 0))
-    return result.getvalue() if result else b""
 
 
 @np.errstate(all="ignore")
-def reduce_in_order(signatures: Sequence[Signature], inputs: Sequence[bytes]) -> bytes:
+def reduce_in_order(signatures: Sequence[Signature], inputs: Sequence[Chunk]) -> Chunk:
     """Reduces from the first member to the last, for all elements alike."""
-    arrays, result = (np.frombuffer(data, np.uint8) for data in inputs), io.BytesIO()
-    _reduce_block(list(zip(signatures, arrays, strict=True)), result)
-    return result.getvalue()
+    arrays = (np.frombuffer(data, np.uint8) for data in inputs)
+    return copy_of(_reduce_block(list(zip(signatures, arrays, strict=True))), len(inputs[0]))
 
 
 def _open_blocks(buffers: Sequence[BorrowedBuffer], span: slice) -> list[Array]:
@@ -129,7 +137,7 @@ def _open_blocks(buffers: Sequence[BorrowedBuffer], span: slice) -> list[Array]:
     return [np.frombuffer(buffer.block(), np.uint8) for buffer in buffers]
 
 
-def _reduce_block(ring: Sequence[tuple[Signature, Array]], result: io.BytesIO | None) -> None:
+def _reduce_block(ring: Sequence[tuple[Signature, Array]]) -> Iterator[memoryview]:
     (_, first), *hops = ring
     writable = [block for _, block in ring if block.flags.writeable]
     for piece in pieces(slice(0, len(first)), _IN_CACHE):
@@ -140,12 +148,11 @@ def _reduce_block(ring: Sequence[tuple[Signature, Array]], result: io.BytesIO | 
         values = values.view(np.uint8)
         for block in writable:
             block[piece] = values
-        if result:
-            result.write(values.data)
+        yield values.data
 
 
 @np.errstate(all="ignore")
-def all_reduce_small(signature: Signature, inputs: Sequence[bytes]) -> bytes:
+def all_reduce_small(signature: Signature, inputs: Sequence[Chunk]) -> Chunk:
     """Makes each hop for all chunks together, since NumPy's calls are what small tensors cost."""
     values = np.frombuffer(b"".join(inputs), numpy_dtype(signature.dtype))
     hops = values[_ring_order(signature, len(inputs))]
@@ -168,7 +175,7 @@ def _ring_order(signature: Signature, size: int) -> Array:
 
 
 @np.errstate(all="ignore")
-def reduce(signatures: Sequence[Signature], inputs: Sequence[bytes], root: int) -> list[bytes]:
+def reduce(signatures: Sequence[Signature], inputs: Sequence[Chunk], root: int) -> list[Chunk]:
     """Returns what each member is left with: the root the result, the others partial results."""
     outputs = [np.frombuffer(data, np.uint8).copy() for data in inputs]
     for member, owner, span, values in _partial_results(signatures, inputs):
@@ -184,7 +191,7 @@ def reduce(signatures: Sequence[Signature], inputs: Sequence[bytes], root: int) 
 
 
 @np.errstate(all="ignore")
-def combine(signature: Signature, first: bytes, second: bytes) -> bytes:
+def combine(signature: Signature, first: Chunk, second: Chunk) -> Chunk:
     """Reduces two tensors of one member, as it does before the ring begins."""
     own, other = (np.frombuffer(data, numpy_dtype(signature.dtype)) for data in (first, second))
     return _COMBINE[signature.reduce_op](own, other).tobytes()

@@ -11,7 +11,6 @@ from emulator.backends.call_plans import (
     BoundPlan,
     BoundTransfer,
     CallTensors,
-    Chunks,
     Misuse,
     Plan,
     Receiver,
@@ -27,6 +26,7 @@ from emulator.backends.gloo import checks, rules
 from emulator.backends.gloo.checks import checks_of, dtype_error
 from emulator.backends.ordered_plans import call_signature, cut
 from emulator.model.calls import CallSpec
+from emulator.model.chunks import Chunks
 from emulator.model.operations import Signature
 from emulator.model.tensors import TensorSpec, promote_types
 
@@ -225,7 +225,7 @@ def _bind_all_to_all_whole(signature: Signature, call: CallSpec, tensors: CallTe
         starts = itertools.accumulate(signature.receives, initial=0)
         for start, chunk in zip(starts, chunks, strict=False):
             data[start : start + len(chunk)] = chunk
-        ops.write_raw(outputs[0], bytes(data))
+        ops.write_raw(outputs[0], memoryview(data))
 
     transfer = BoundTransfer(cut(ops.read_raw(inputs[0]), signature.sends), receive, inputs)
     return BoundPlan([transfer], inputs, outputs, outputs)

@@ -15,6 +15,7 @@ import numpy as np
 
 from emulator.backends.gloo.ring import Array
 from emulator.backends.ucc import arithmetic, knomial
+from emulator.model.chunks import Chunk
 from emulator.model.operations import OpKind, Signature
 from emulator.model.tensors import itemsize
 
@@ -47,7 +48,7 @@ class Side:
     position: int
     size: int
     signature: Signature
-    parts: Sequence[bytes] | None  # None in a run without data
+    parts: Sequence[Chunk] | None  # None in a run without data
     reduce_op: str
     can_reduce: bool
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from emulator.backends.common_checks import BITWISE_OPS
 from emulator.backends.gloo.ring import Array, numpy_dtype
+from emulator.model.chunks import Chunk
 from emulator.model.tensors import is_floating_point
 
 _COMBINE: dict[str, Callable[[Array, Array], Array]] = {
@@ -43,7 +44,7 @@ def reduce(buffers: Sequence[Array], dtype: str, op: str, factor: float | None =
     return result
 
 
-def scale(data: bytes, dtype: str, factor: float) -> bytes:
+def scale(data: Chunk, dtype: str, factor: float) -> Chunk:
     """Turns a sum on a GPU into an average."""
     return _scaled(np.frombuffer(data, numpy_dtype(dtype)), factor).tobytes()
 

@@ -7,13 +7,13 @@ from functools import partial
 
 from emulator.backends.in_flight import MatchedCollective
 from emulator.backends.nccl import rules as nccl
-from emulator.backends.ordered_delivery import Parts
 from emulator.backends.policy import RunServices
 from emulator.backends.stores import ErrorReply
 from emulator.backends.stream_policy import Arrivals, StreamMember, StreamOperation, StreamPolicy
 from emulator.backends.ucc import arithmetic, errors
 from emulator.backends.ucc.host_collectives import HostCollectives, HostTask, details_of
 from emulator.model.backend_traits import BackendTraits
+from emulator.model.chunks import Chunks
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.trace.calls import Call
 from emulator.model.trace.waits import RankWait
@@ -52,7 +52,7 @@ class UccPolicy(StreamPolicy):
         else:
             super().start(operation)
 
-    def _received(self, send: StreamOperation, recv: StreamOperation) -> Parts | None:
+    def _received(self, send: StreamOperation, recv: StreamOperation) -> Chunks | None:
         if not _is_on_the_host(recv):
             return super()._received(send, recv)
         if send.call.signature.nbytes <= recv.call.signature.nbytes:

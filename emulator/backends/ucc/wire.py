@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from emulator.backends.gloo.ring import Array
 from emulator.backends.ucc.algorithms import Algorithm, CannotReduce, Round, Side, Steps
+from emulator.model.chunks import Chunks
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ class Task(Generic[T]):
     history: History = History()
     was_truncated: bool = False
     is_over: bool = False  # it has failed, whatever it still has posted
-    result: tuple[bytes, ...] = ()
+    result: Chunks = ()
 
     @property
     def has_failed(self) -> bool:

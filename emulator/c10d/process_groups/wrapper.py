@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from emulator.backends import versions
-from emulator.backends.call_plans import BoundTransfer, CallTensors, Chunks, Transfer
+from emulator.backends.call_plans import BoundTransfer, CallTensors, Transfer
 from emulator.backends.ordered_plans import are_uneven
 from emulator.c10d import backend_interface as interface
 from emulator.c10d.process_groups.base import BackendStandIn
@@ -21,6 +21,7 @@ from emulator.client.invocation import Invocation
 from emulator.client.pending_ops import PendingOp
 from emulator.comm.protocol import StreamLaunch
 from emulator.model.calls import CallSpec
+from emulator.model.chunks import Chunks
 from emulator.model.operations import OpKind, Signature
 from emulator.model.source import CallSite
 from emulator.model.tensors import scalar_type_name

@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
-from emulator.backends.call_plans import Chunks, Receiver, Scaling
+from emulator.backends.call_plans import Receiver, Scaling
 from emulator.c10d.tensors.borrowing import BorrowedTensor, try_to_borrow
 from emulator.c10d.tensors.premul_factor import PremulFactor
 from emulator.c10d.tensors.races import RaceWatcher
 from emulator.client.pending_ops import pending_ops
 from emulator.cuda.placement import device_of, place
+from emulator.model.chunks import Chunk, Chunks
 from emulator.model.faults.fault import Fault, FaultKind
 from emulator.runtime import memory
 from emulator.runtime.call_sites import capture_site
@@ -79,7 +80,7 @@ _SCALINGS: dict[Scaling, Callable[[torch.Tensor, Any], torch.Tensor]] = {
 }
 
 
-def scale(data: bytes, dtype: str, how: Scaling, by: Any) -> bytes:
+def scale(data: Chunk, dtype: str, how: Scaling, by: Any) -> Chunk:
     torch_dtype: torch.dtype = getattr(torch, dtype)
     values = memory.from_bytes(data, torch_dtype, [len(data) // torch_dtype.itemsize])
     if how is Scaling.DIVIDE:
@@ -114,7 +115,7 @@ def sparse_sum(tensors: Tensors) -> tuple[Chunks, Receiver]:
     own = functools.reduce(torch.add, (tensor.detach() for tensor in tensors)).coalesce()
     dims = own.sparse_dim()
 
-    def rebuild(indices: bytes, values: bytes) -> torch.Tensor:
+    def rebuild(indices: Chunk, values: Chunk) -> torch.Tensor:
         count = len(indices) // (8 * dims)
         return torch.sparse_coo_tensor(
             memory.from_bytes(indices, torch.int64, [dims, count]),

@@ -43,7 +43,7 @@ class AttachedConnection(_InSharedProcessGroup):
     def _end_process(self, exit_message: Exit) -> NoReturn:
         """Waits to be released, and gives the launcher the status that it would really get."""
         with contextlib.suppress(OSError):
-            while os.read(self._channel.fds[0], 1 << 16):
+            while os.read(self._channel.fd, 1 << 16):
                 pass
         _exit_as(exit_message)
 

@@ -63,7 +63,7 @@ class _HelperListener:
                 with self._socket.accept()[0] as connection:
                     connection.setblocking(True)
                     connection.recv(1)
-                    self._channels.append(channel := Channel(fd := connection.detach(), fd))
+                    self._channels.append(channel := Channel(connection.detach()))
                 arrival = channel.receive()[1]
                 found.append((arrival, functools.partial(self._answer, arrival, channel)))
         return found

@@ -67,7 +67,7 @@ class Listener:
         with contextlib.suppress(OSError, EOFError, psutil.Error), contextlib.ExitStack() as stack:
             with connection:
                 streams = _receive_streams(connection)
-                channel = Channel(fd := connection.detach(), fd)
+                channel = Channel(connection.detach())
             stack.callback(channel.close)
             for stream in streams:
                 stack.callback(os.close, stream)

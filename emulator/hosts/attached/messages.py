@@ -63,7 +63,7 @@ def send(folder: str, message: object, fds: Sequence[int] = ()) -> Channel:
         connection.setblocking(True)  # whatever default timeout the program has set
         connection.connect(socket_path(folder))
         socket.send_fds(connection, [b"."], fds)
-        channel = Channel(fd := connection.detach(), fd)
+        channel = Channel(connection.detach())
     channel.send((os.getpid(), message))
     return channel
 

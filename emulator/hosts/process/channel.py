@@ -1,45 +1,120 @@
-"""Pickled messages over a pair of pipes."""
+"""Pickled messages over a socket. A large chunk goes as the descriptor of its shared memory."""
 
 from __future__ import annotations
 
 import contextlib
+import copyreg
+import errno
+import io
 import os
 import pickle
 import select
+import socket
 import struct
 from collections import deque
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-_LENGTH = struct.Struct("!Q")
-_SINGLE_WRITE_LIMIT = 1 << 16  # shorter messages are joined to their header
+from emulator.model.chunks import Chunk, Segment, from_descriptor
+
+_HEADER = struct.Struct("!QI")  # the pickle's length, and how many spans follow it
+# A start and a length, in the latest segment. A new one comes as a descriptor, or as so many bytes.
+_SPAN = struct.Struct("!QQQ")
+_SMALL = 1 << 16
+
+
+class _Part(NamedTuple):
+    data: bytes | memoryview
+    segment: Segment | None = None
+
+
+def _encode(message: object) -> list[_Part]:
+    shared: dict[pickle.PickleBuffer, tuple[memoryview, Segment]] = {}
+
+    def reduce_view(view: memoryview) -> tuple[Any, ...]:
+        if len(view) < _SMALL or not isinstance(view.obj, Segment):
+            return bytes, (view.tobytes(),)
+        shared[buffer := pickle.PickleBuffer(view)] = view, view.obj
+        return memoryview, (buffer,)
+
+    (file := io.BytesIO()).seek(_HEADER.size)
+    pickler = pickle.Pickler(file, 5, buffer_callback=lambda buffer: buffer not in shared)
+    pickler.dispatch_table = {**copyreg.dispatch_table, memoryview: reduce_view}
+    pickler.dump(message)
+    _HEADER.pack_into(data := file.getbuffer(), 0, file.tell() - _HEADER.size, len(shared))
+    parts, latest = [_Part(data)], None
+    for view, segment in shared.values():
+        span = _SPAN.pack(
+            segment.offset_of(view), len(view), 0 if segment is latest else len(segment)
+        )
+        parts.append(_Part(span, None if segment is latest else segment))
+        latest = segment
+    return parts
 
 
 class Channel:
     """Used in place of multiprocessing's Connection, whose methods are intercepted in ranks."""
 
-    def __init__(self, read_fd: int, write_fd: int) -> None:
-        self.fds = (read_fd, write_fd)
-        self._reader = open(read_fd, "rb", buffering=0, closefd=False)  # noqa: SIM115
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self._reader = open(fd, "rb", buffering=0, closefd=False)  # noqa: SIM115
         self._poller = select.poll()
-        self._poller.register(read_fd, select.POLLIN)
+        self._poller.register(fd, select.POLLIN)
+        self._unsent: deque[_Part] = deque()
 
     def send(self, message: object) -> None:
-        body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        header = _LENGTH.pack(len(body))
-        for part in (header + body,) if len(body) < _SINGLE_WRITE_LIMIT else (header, body):
-            self._write(memoryview(part))
+        self._unsent += _encode(message)
+        self._flush()
 
-    def _write(self, unsent: memoryview) -> None:
-        while unsent:
-            unsent = unsent[os.write(self.fds[1], unsent) :]
+    def _flush(self) -> None:
+        try:
+            while self._unsent:
+                data, segment = self._unsent[0]
+                count = os.write(self.fd, data) if segment is None else self._attach(data, segment)
+                self._unsent.popleft()
+                if count < len(data):
+                    self._unsent.appendleft(_Part(data[count:]))
+        except ConnectionError:
+            self._unsent.clear()
+            raise
+
+    def _attach(self, span: bytes | memoryview, segment: Segment) -> int:
+        try:
+            with self._as_socket() as connection:
+                return socket.send_fds(connection, [span], [segment.fd])
+        except OSError as error:
+            if error.errno != errno.ETOOMANYREFS:  # the user has too many on their way
+                raise
+        self._unsent.insert(1, _Part(memoryview(segment)))
+        return 0
+
+    @contextlib.contextmanager
+    def _as_socket(self) -> Iterator[socket.socket]:
+        is_blocking = os.get_blocking(self.fd)
+        with socket.socket(fileno=os.dup(self.fd)) as connection:
+            connection.setblocking(is_blocking)  # the program may have set a default timeout
+            yield connection
 
     def poll(self, seconds: float) -> bool:
         return bool(self._poller.poll(seconds * 1000))
 
     def receive(self) -> Any:
-        """Raises EOFError once the other end is closed."""
-        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
-        return pickle.loads(self._read(length))
+        """Raises EOFError or ConnectionError once the other end is closed."""
+        length, spans = _HEADER.unpack(self._read(_HEADER.size))
+        body = self._read(length)
+        return pickle.loads(body, buffers=list(self._read_spans(spans)) if spans else ())
+
+    def _read_spans(self, count: int) -> Iterator[Chunk]:
+        segment: Chunk = b""
+        with self._as_socket() as connection:
+            for _ in range(count):
+                if not connection.getblocking():
+                    self._poller.poll()
+                data, fds, _, _ = socket.recv_fds(connection, _SPAN.size, 1)
+                start, length, size = _SPAN.unpack(data + self._read(_SPAN.size - len(data)))
+                if size:
+                    segment = from_descriptor(fds[0]) if fds else bytes(self._read(size))
+                yield memoryview(segment)[start : start + length]
 
     def _read(self, length: int) -> bytearray:
         data = bytearray(length)
@@ -55,52 +130,35 @@ class Channel:
         return data
 
     def detach(self) -> int:
-        """Gives up a socket's descriptor."""
-        (fd, _), self.fds = self.fds, (-1, -1)
+        fd, self.fd = self.fd, -1
         return fd
 
     def close(self) -> None:
-        fds, self.fds = set(self.fds) - {-1}, (-1, -1)
-        for fd in fds:
-            os.close(fd)
+        if self.fd != -1:
+            os.close(self.detach())
 
 
 class ChannelToRank(Channel):
     """Never waits to send, since a rank reads nothing while one of its threads keeps the GIL.
 
-    `poll` sends what the pipe had no room for.
+    `poll` sends what the socket had no room for.
     """
 
-    def __init__(self, read_fd: int, write_fd: int) -> None:
-        super().__init__(read_fd, write_fd)
-        os.set_blocking(write_fd, False)
-        self._unsent: deque[memoryview] = deque()
+    def __init__(self, fd: int) -> None:
+        super().__init__(fd)
+        os.set_blocking(fd, False)
         self._either = select.poll()
-        self._either.register(read_fd, select.POLLIN)
-        self._either.register(write_fd, select.POLLOUT | select.POLLIN * (read_fd == write_fd))
+        self._either.register(fd, select.POLLOUT | select.POLLIN)
 
-    def _write(self, unsent: memoryview) -> None:
-        self._unsent.append(unsent)
-        self._flush()
-
-    def _flush(self) -> None:
-        try:
-            while self._unsent:
-                self._unsent[0] = self._unsent[0][os.write(self.fds[1], self._unsent[0]) :]
-                if self._unsent[0]:
-                    return
-                self._unsent.popleft()
-        except BlockingIOError:
-            pass
-        except ConnectionError:
-            self._unsent.clear()
-            raise
+    def send(self, message: object) -> None:
+        with contextlib.suppress(BlockingIOError):
+            super().send(message)
 
     def poll(self, seconds: float) -> bool:
         while self._unsent:
             if not (events := self._either.poll(seconds * 1000)):
                 return False
-            with contextlib.suppress(ConnectionError):  # reading tells that the rank has died
+            with contextlib.suppress(BlockingIOError, ConnectionError):  # reading tells of a death
                 self._flush()
             if any(event & select.POLLIN for _, event in events):
                 return True

@@ -58,7 +58,7 @@ class PipeConnection:
         streams = [os.open(path(name), flags) for name in STREAMS]
         self.stack = os.open(path("stack"), flags)  # faulthandler writes to this
         self._take_over_process(folder, streams)
-        # A child that held the pipe open would hide the rank's death.
+        # A child that held the socket open would hide the rank's death.
         os.register_at_fork(after_in_child=channel.close)
         self._channel, self._coverage = channel, RankCoverage(folder, index)
         self._has_exited = False
@@ -90,7 +90,7 @@ class PipeConnection:
                 while self._unsent:
                     self._channel.send(self._unsent[0])
                     self._unsent.pop(0)
-            except BrokenPipeError:
+            except ConnectionError:
                 self._end_without_engine()
             except BaseException:
                 self._unsent.clear()
@@ -112,7 +112,7 @@ class PipeConnection:
                 assert self._window is not None
                 message.apply(self._borrowed_memory, self._window)
                 self.tell(message)
-        except EOFError:
+        except (EOFError, ConnectionError):
             self._end_without_engine()
         reply: Reply | None = message
         if reply is None:  # the rank is about to be killed
@@ -156,7 +156,7 @@ class PipeConnection:
 
     def exit(self, exit_message: Exit) -> NoReturn:
         # Closing all files frees their locks before the next rank runs, even if exiting is slow.
-        close_files(keep=(0, 1, 2, *self._channel.fds))
+        close_files(keep=(0, 1, 2, self._channel.fd))
         self._send(exit_message)
         self._end_process(exit_message)
 

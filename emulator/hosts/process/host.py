@@ -6,6 +6,7 @@ import contextlib
 import mmap
 import os
 import signal
+import socket
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -53,7 +54,7 @@ def rank_file(folder: str, index: int, name: str) -> Path:
 
 
 class ProcessHost:
-    """Runs one rank in a child process, and exchanges messages with it over pipes."""
+    """Runs one rank in a child process, and exchanges messages with it over a socket."""
 
     def __init__(self, index: int, folder: str, echo: Echo | None) -> None:
         self.output = Output(echo)
@@ -66,15 +67,14 @@ class ProcessHost:
         self._window: mmap.mmap | None = None
         self._postponed: deque[Any] = deque()  # messages that arrived during `_await_block`
         self._output_offsets = dict.fromkeys(STREAMS, 0)
-        from_rank, to_engine = os.pipe()
-        from_engine, to_rank = os.pipe()
-        self.channel = ChannelToRank(from_rank, to_rank)
-        self.rank_end = Channel(from_engine, to_engine)
+        own_end, rank_end = (end.detach() for end in socket.socketpair())
+        os.set_blocking(rank_end, True)  # whatever default timeout the caller has set
+        self.channel, self.rank_end = ChannelToRank(own_end), Channel(rank_end)
 
     def use_socket(self, fd: int) -> None:
-        """For a process that has connected by itself, and so has none of this host's pipes."""
+        """For a process that has connected by itself, and so has no end of this host's socket."""
         self.channel.close()
-        self.channel = ChannelToRank(fd, fd)
+        self.channel = ChannelToRank(fd)
 
     def attach(self, child: RankProcess) -> None:
         self.child = child

@@ -57,7 +57,7 @@ def run_and_exit(spec: SpawnedRankSpec) -> NoReturn:
     if spec.preparation is not None:
         console = (file.fd for file in spec.job.resources.console)
         _close_inherited_pipes(keep={spec.engine_fd, tracker._fd, *spec.argument_fds, *console})
-    channel = Channel(spec.engine_fd, spec.engine_fd)
+    channel = Channel(spec.engine_fd)
     child.run_and_exit(spec.op, spec.folder, channel, partial(_rank_main, spec))
 
 

@@ -43,7 +43,7 @@ class Guard:
                 stdout=subprocess.DEVNULL if is_quiet else None,
                 stderr=subprocess.DEVNULL if is_quiet else None,
             )
-        self._channel = Channel(fd := ours.detach(), fd)
+        self._channel = Channel(ours.detach())
         self._process, self._mark = psutil.Process(self._guard.pid), _mark_in(env)
         self._status: int | None = None
         self._channel.send((list(argv), dict(env)))
@@ -75,7 +75,7 @@ class Guard:
 
 def main(fd: int) -> None:
     os.set_inheritable(fd, False)
-    channel = Channel(fd, fd)
+    channel = Channel(fd)
     if _ADOPTS_ORPHANS:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     mark = None

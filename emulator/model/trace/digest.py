@@ -8,6 +8,7 @@ import marshal
 import xxhash
 
 from emulator.model.borrowed_buffers import BorrowedBuffer
+from emulator.model.chunks import Chunks
 from emulator.model.operations import Signature
 from emulator.model.trace.calls import Call
 
@@ -26,7 +27,7 @@ class Digest:
     def event(self, *facts: int | str | None) -> None:
         self._events.append(facts)
 
-    def call(self, call: Call, payload: tuple[bytes, ...] | BorrowedBuffer | None) -> None:
+    def call(self, call: Call, payload: Chunks | BorrowedBuffer | None) -> None:
         signature = call.signature
         if signature is not self._signature:
             self._signature, self._signature_hash = signature, _hash_of(signature)

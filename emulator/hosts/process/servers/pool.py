@@ -41,7 +41,7 @@ class PrepareCommand(NamedTuple):
 
 
 class StartRankCommand(NamedTuple):
-    """Start one rank. The descriptors of its two pipes follow on the socket."""
+    """Start one rank. The descriptor of its socket follows."""
 
     rank: int
     folder: str
@@ -81,8 +81,8 @@ class ServerProcess:
     """A handle on one server. Its `variables`, such as PYTHONHASHSEED, are fixed when it starts."""
 
     def __init__(self, variables: Variables) -> None:
-        self._socket, servers_end = socket.socketpair()  # only a socket can carry a rank's pipes
-        self._control = Channel(self._socket.fileno(), self._socket.fileno())
+        self._socket, servers_end = socket.socketpair()
+        self._control = Channel(self._socket.fileno())
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.variables = variables
         environment = {**ENVIRONMENT_DEFAULTS, **os.environ, **dict(variables)}
@@ -103,10 +103,10 @@ class ServerProcess:
         with self._reporting_failure():
             self._control.send(command)
 
-    def spawn(self, command: StartRankCommand, pipes: Channel) -> RankProcess:
+    def spawn(self, command: StartRankCommand, rank_end: Channel) -> RankProcess:
         with self._reporting_failure():
             self._control.send(command)
-            socket.send_fds(self._socket, [b"."], pipes.fds)
+            socket.send_fds(self._socket, [b"."], [rank_end.fd])
             pid = self._control.receive()
         return RankProcess(pid, (lambda: self._reap(pid)) if command.fork else self._process.wait)
 
@@ -161,7 +161,7 @@ class ServerProcess:
 class _ServerClone(ServerProcess):
     def __init__(self, original: ServerProcess) -> None:
         self._socket, self.clones_end = socket.socketpair()
-        self._control = Channel(self._socket.fileno(), self._socket.fileno())
+        self._control = Channel(self._socket.fileno())
         self._log, self._process = original._log, original._process
 
     def close(self) -> None:

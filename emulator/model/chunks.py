@@ -1,0 +1,62 @@
+"""The bytes of payloads. Large ones are kept in shared memory, which processes pass on uncopied."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import resource
+import weakref
+from collections.abc import Iterable, Sequence
+
+Chunk = bytes | memoryview  # it never changes
+Chunks = tuple[Chunk, ...]
+
+LARGE = 1 << 18
+SEGMENT_NAME = "dryrank-chunk"
+_SHARE_OF_DESCRIPTORS = 8  # a segment takes two, so the program keeps three quarters
+
+
+class Segment(mmap.mmap):
+    """A mapped file in memory. It has no name, and so is freed with its last user."""
+
+    fd: int
+
+    def __del__(self) -> None:
+        os.close(self.fd)
+
+    def offset_of(self, view: memoryview) -> int:
+        import numpy as np  # late, since some users of a channel have no tensors
+
+        return int(np.frombuffer(view, "B").ctypes.data - np.frombuffer(self, "B").ctypes.data)
+
+
+_segments: weakref.WeakSet[Segment] = weakref.WeakSet()
+
+
+def _has_descriptors_left() -> bool:
+    return len(_segments) * _SHARE_OF_DESCRIPTORS < resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def from_descriptor(fd: int) -> Chunk:
+    """Takes over the descriptor of a segment."""
+    if not _has_descriptors_left():
+        with open(fd, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
+            return mapped[:]
+    os.set_inheritable(fd, False)
+    _segments.add(segment := Segment(fd, 0, prot=mmap.PROT_READ))
+    segment.fd = fd
+    return memoryview(segment)
+
+
+def copy_of(pieces: Iterable[Chunk], nbytes: int) -> Chunk:
+    """The pieces may be views of memory that is about to change."""
+    if nbytes < LARGE or not (hasattr(os, "memfd_create") and _has_descriptors_left()):
+        return b"".join(pieces)
+    with open(os.memfd_create(SEGMENT_NAME), "wb") as file:
+        file.writelines(pieces)  # which is quicker than taking a fault for each page of a mapping
+        file.flush()
+        return from_descriptor(os.dup(file.fileno()))
+
+
+def join(chunks: Sequence[Chunk]) -> Chunk:
+    return chunks[0] if len(chunks) == 1 else copy_of(chunks, sum(map(len, chunks)))
