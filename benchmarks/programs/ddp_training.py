@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-STEPS, BATCH, LENGTH, WIDTH = 30, 16, 128, 256
+STEPS, BATCH, LENGTH, WIDTH = 30, 8, 128, 256
 
 dist.init_process_group("gloo")
 torch.manual_seed(dist.get_rank())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from typing import NoReturn, Protocol
 
 from emulator.comm.protocol import Exit, FromThread, Message, Note, Reply, Request, ThreadStarted
@@ -67,3 +68,22 @@ class SharesEngineProcess:
     """A host whose rank is a thread beside the engine, and so can pass the turn on itself."""
 
     hand_over: HandOver | None = None  # the engine sets this
+
+
+MAPPED_FILE = "a file that any process can open"
+
+
+class StartsEarly(abc.ABC):
+    """A host that can keep its rank from affecting or observing another, while the rank runs."""
+
+    @abc.abstractmethod
+    def shared_memory(self) -> frozenset[str]:
+        """Returns an id for each shared mapping of the rank, or `MAPPED_FILE`."""
+
+    @abc.abstractmethod
+    def start_early(self, reply: Reply, tasks: int) -> bool:
+        """Like `resume`, before the turn of a rank with so many tasks. Returns whether it could."""
+
+    @abc.abstractmethod
+    def give_turn(self, reply: Reply) -> None:
+        """Takes the place of `resume` after `start_early`."""

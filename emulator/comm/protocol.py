@@ -126,6 +126,13 @@ class BackToWaiting(NamedTuple):
     """The request that ends a `GpuTurn`."""
 
 
+UNKNOWN_HORIZON = -1  # of a rank that starts before its turn
+
+
+class AskHorizon(NamedTuple):
+    """Block until the rank's turn has come. The host answers this, and the engine never sees it."""
+
+
 class TriggerMatched(NamedTuple):
     """A call matched this fault's trigger."""
 
@@ -471,7 +478,7 @@ _RankRequest = (
     | Inject
     | Exit
 ) | (BlockingPost | AwaitSiblings | RegisterRank | CollectGenerations | DumpRecorder | EstimateTime)
-Request = _RankRequest | BackToWaiting | AwaitThread | Yield | ThreadExit | FromThread
+Request = _RankRequest | AskHorizon | BackToWaiting | AwaitThread | Yield | ThreadExit | FromThread
 Message = Note | Request
 
 

@@ -17,6 +17,7 @@ from emulator.engine.long_turns import (
     has_work,
 )
 from emulator.engine.outside import TasksOutside
+from emulator.engine.overlap import LONG_ENOUGH, Overlap
 from emulator.engine.progress import SilenceMonitor
 from emulator.kernel.real_time import monotonic
 from emulator.kernel.tasks import Steps
@@ -41,7 +42,7 @@ class Turns:
     ) -> None:
         self.running: RankTask | None = None
         self._world, self._wall_limit, self._silence = world, wall_limit, silence
-        self._outside = outside
+        self._outside, self._overlap = outside, Overlap(world)
         self._horizon = 0
         self._began = self._only_daemons_since = monotonic()
         self._stuck_since = self._began  # when a thread that is no daemon last did more than poll
@@ -78,14 +79,18 @@ class Turns:
             self._only_daemons_since = self._began
             if not task.is_polling:
                 self._stuck_since = self._began
-        task.host.resume(self._reply)
+        if self._overlap.started and task in self._overlap.started:
+            self._overlap.give_turn(task, self._reply)
+        else:
+            task.host.resume(self._reply)
 
     def is_late(self) -> bool:
         return monotonic() - self._began > CHECK_INTERVAL
 
     def finish(self, task: RankTask) -> list[typing.Any]:
         """Returns the running task's notes, followed by its request or by `StillRunning`."""
-        world, messages = self._world, threads.receive(task, CHECK_INTERVAL)
+        receive = self._receive_overlapping if self._overlap.cores else threads.receive
+        world, messages = self._world, receive(task, CHECK_INTERVAL)
         last, is_over = type(messages[-1]) if messages else None, True
         if last not in _ENDS_A_TURN:
             messages, is_over = self._wait_out(task, messages)
@@ -105,6 +110,14 @@ class Turns:
             rank.real_seconds += monotonic() - self._began
             self._silence.check()
         return messages if is_over else [*messages, StillRunning()]
+
+    def _receive_overlapping(self, task: RankTask, seconds: float) -> list[typing.Any]:
+        messages = threads.receive(task, LONG_ENOUGH)
+        if messages and isinstance(messages[-1], Request):
+            return messages
+        if not self._outside.aside:
+            self._overlap.start_next_ranks()
+        return messages + threads.receive(task, seconds)
 
     def waits_in_mid_turn(self) -> dict[RankTask, RankWait]:
         turns = list(self._outside.aside.values())

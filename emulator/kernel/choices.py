@@ -40,6 +40,11 @@ class Choices:
         self._recorded = list(reversed(recorded))
         self._random = random.Random(str(seed)) if seed else None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether every decision from here on takes the default."""
+        return type(self) is Choices and not (self._recorded or self._random)
+
     def turn(self, last_first: Sequence[Indexed], clock: Clock) -> int | None:
         """Picks one of the ready tasks, counting from the end of the list, where the first is.
 

@@ -15,6 +15,7 @@ from emulator.hosts import open_files
 from emulator.hosts.process import child
 from emulator.hosts.process.coverage_data import collecting_coverage
 from emulator.hosts.process.host import ProcessHost, RankProcess, close_hosts
+from emulator.hosts.process.overlap.host import OverlappingHost
 from emulator.hosts.process.preload import torch_imports
 from emulator.hosts.process.servers.pool import can_fork
 from emulator.launch.server_ranks import start_from_servers
@@ -35,7 +36,7 @@ def process_hosts(job: Job, echo: Echo | None) -> Iterator[Sequence[ProcessHost]
         stack.callback(close_hosts, hosts)
         try:
             _allow_open_files(4 * job.world)
-            hosts.extend(ProcessHost(index, folder, echo) for index in range(job.world))
+            hosts.extend(OverlappingHost(index, folder, echo) for index in range(job.world))
             uses_callers_hash_seed = isinstance(job.program, Function) and not job.rank_hash_seeds
             if uses_callers_hash_seed and can_fork() and _can_fork_the_caller():
                 _fork_the_caller(job, hosts, folder)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import mmap
 import os
 import resource
@@ -40,7 +41,7 @@ def _has_descriptors_left() -> bool:
 def from_descriptor(fd: int) -> Chunk:
     """Takes over the descriptor of a segment."""
     if not _has_descriptors_left():
-        with open(fd, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
+        with io.FileIO(fd), mmap.mmap(fd, 0, prot=mmap.PROT_READ) as mapped:
             return mapped[:]
     os.set_inheritable(fd, False)
     _segments.add(segment := Segment(fd, 0, prot=mmap.PROT_READ))
@@ -52,7 +53,8 @@ def copy_of(pieces: Iterable[Chunk], nbytes: int) -> Chunk:
     """The pieces may be views of memory that is about to change."""
     if nbytes < LARGE or not (hasattr(os, "memfd_create") and _has_descriptors_left()):
         return b"".join(pieces)
-    with open(os.memfd_create(SEGMENT_NAME), "wb") as file:
+    # In a rank, `open` would count as the program's writing a file.
+    with io.BufferedWriter(io.FileIO(os.memfd_create(SEGMENT_NAME), "w")) as file:
         file.writelines(pieces)  # which is quicker than taking a fault for each page of a mapping
         file.flush()
         return from_descriptor(os.dup(file.fileno()))

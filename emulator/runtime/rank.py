@@ -249,10 +249,21 @@ class Rank(Client, RankBase):
         while self.now < until:
             self.nap(until, externals)
 
+    @property
+    def is_early(self) -> bool:
+        """Whether it has started before its turn, and has told the engine nothing since."""
+        return self._horizon == protocol.UNKNOWN_HORIZON
+
+    def _is_before_horizon(self, time: int) -> bool:
+        if self.is_early:
+            self._horizon = self.main.ask(self.line, protocol.AskHorizon()).horizon
+            self.main.is_parked = False
+        return time < self._horizon
+
     def wait_for_gpu(self, until: int) -> None:
         self.activity += 1  # a loop that computes is no poll
         with self.signals:
-            if until < self._horizon and not self.in_hand:
+            if not self.in_hand and self._is_before_horizon(until):
                 self.now = until
                 self.check_the_alarm()
             else:
@@ -292,7 +303,7 @@ class Rank(Client, RankBase):
         must_report = thread.unreported_sleeps >= _SLEEPS_PER_REPORT or externals
         if awaited is not None and awaited.releaser is not Releaser.TASK:
             must_report = True
-        if until < self._horizon and not (must_report or self.deferred or self.in_hand):
+        if not (must_report or self.deferred or self.in_hand) and self._is_before_horizon(until):
             self.now = until
             self.check_the_alarm()
         elif not self.deliver():

@@ -25,7 +25,7 @@ from emulator.runtime.clock import RankClock
 from emulator.runtime.rank import Rank
 
 _ENTRY = struct.Struct("qqB")
-_STEP = 100 * MILLISECOND  # the virtual time between two sync points
+_STEP = 100 * MILLISECOND  # each such step of virtual time in which a rank runs has a sync point
 _MOST_SPREAD = 10 * MILLISECOND  # of the virtual times of files between two points
 _LEAST_GAP = MICROSECOND // 4  # the least that a float of seconds can resolve
 # Linux stamps files with CLOCK_REALTIME_COARSE, which ticks every few milliseconds.
@@ -58,10 +58,13 @@ class FileClock:
         self._rank.check_the_alarm()
 
     def _note_passing_time(self) -> None:
-        rank = self._rank
-        rank.alarm = rank.now + _STEP, self._note_passing_time
+        rank, wall = self._rank, self._rank.job.resources.clocks.wall
+        rank.alarm = (rank.now // _STEP + 1) * _STEP, self._note_passing_time
+        step = (self._now() - wall) // _STEP
+        if rank.is_early and step == rank.now // _STEP:
+            return  # the rank that has the turn sees to this step
         with self._log() as log:
-            if self._now() < self._virtual[-1] + _STEP:
+            if step <= (self._virtual[-1] - wall) // _STEP:
                 return
             # A file written in the current tick of the file system's clock would seem newer than
             # this point. Waiting for the next tick is too slow for every sleep, but is done now and

@@ -1,0 +1,71 @@
+"""Using every core: while one rank has the turn, those that are next start their own turns early.
+
+The engine still takes their messages in their turns, and their hosts stop them before anything
+that another rank could notice. So the run is the same as if they had taken turns.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+from typing import cast
+
+from emulator.comm.host import MAPPED_FILE, StartsEarly
+from emulator.comm.protocol import UNKNOWN_HORIZON, Reply
+from emulator.comm.world import RankTask, World
+
+LONG_ENOUGH = 0.005  # real seconds of a turn, after which starting the next ones pays
+
+
+def spare_cores(world: World) -> int:
+    """There are none if a fault or a choice could come between a ready rank and its turn."""
+    can_start_early = world.ranks and all(
+        isinstance(rank.host, StartsEarly) for rank in world.ranks
+    )
+    if sys.platform != "linux" or world.trace.faults or not world.choices.is_plain:
+        return 0
+    return len(os.sched_getaffinity(0)) - 1 if can_start_early else 0
+
+
+class Overlap:
+    def __init__(self, world: World) -> None:
+        self._world, self.cores = world, spare_cores(world)
+        self.started: dict[RankTask, int] = {}  # with how many completions
+        self._shared: dict[RankTask, frozenset[str]] = {}  # each rank's memory
+        self._shared_at = -1
+
+    def start_next_ranks(self) -> None:
+        world = self._world
+        for task in itertools.islice(reversed(world.ready.last_first), self.cores):
+            if task in self.started or not self._is_reply_certain(task):
+                continue
+            if isinstance(task.host, StartsEarly) and not self._shares_memory(task):
+                completions = tuple(task.completions or ())
+                reply = Reply(world.now, UNKNOWN_HORIZON, completions, task.result)
+                if task.host.start_early(reply, len(task.tasks)):
+                    self.started[task] = len(completions)
+
+    def give_turn(self, task: RankTask, reply: Reply) -> None:
+        task.completions = list(reply.completions[self.started.pop(task) :]) or None
+        cast(StartsEarly, task.host).give_turn(reply)
+
+    def _is_reply_certain(self, task: RankTask) -> bool:
+        """Earlier turns add no completion, since what one rank does takes time to reach another."""
+        is_main_thread_next = task.process is None or task.process.ready == [task]
+        has_more_to_do = task.steps or task.signals or task.failed_at == self._world.now
+        return is_main_thread_next and not has_more_to_do
+
+    def _shares_memory(self, task: RankTask) -> bool:
+        """Memory that only the rank's own children have, as a DataLoader's, does not count."""
+        if self._shared_at != self._world.now:
+            self._shared_at, self._shared = self._world.now, {}
+        if MAPPED_FILE in (own := self._memory_of(task)) or (own and task.helpers):
+            return True
+        others = (it for it in self._world.ranks if it is not task)
+        return bool(own) and any(own & self._memory_of(other) for other in others)
+
+    def _memory_of(self, task: RankTask) -> frozenset[str]:
+        if task not in self._shared:
+            self._shared[task] = cast(StartsEarly, task.host).shared_memory()
+        return self._shared[task]

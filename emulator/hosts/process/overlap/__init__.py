@@ -1,0 +1,1 @@
+"""Letting a rank compute before its turn, for as long as no other rank could tell."""
