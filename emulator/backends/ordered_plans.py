@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from emulator.backends.call_plans import (
@@ -126,13 +126,13 @@ def _bind(
         return _pack(call, signature, data)
 
     def receive(chunks: Chunks) -> None:
-        for tensor, spec, chunk in zip(outputs, call.outputs, _unpack(call, chunks), strict=False):
+        for tensor, spec, own in zip(outputs, call.outputs, _unpack(call, chunks), strict=False):
             if after is not None:
-                chunk = ops.scale(chunk, spec.dtype, after.how, after.by)
+                own = (ops.scale(join(own), spec.dtype, after.how, after.by),)
             if is_raw:
-                ops.write_raw(tensor, chunk)
+                ops.write_raw(tensor, *own)
             else:
-                ops.write([tensor], chunk)
+                ops.write([tensor], join(own))
 
     transfer = BoundTransfer(read, receive, call.share_among(tensors))
     reads = [tensor for tensor in inputs if not any(tensor is output for output in outputs)]
@@ -156,15 +156,15 @@ def _pack(call: CallSpec, signature: Signature, data: list[Chunk]) -> Chunks:
     return tuple(map(join, zip(*shares, strict=True)))
 
 
-def _unpack(call: CallSpec, chunks: Chunks) -> Sequence[Chunk]:
-    """Turns the chunks that arrived into the bytes of each output."""
+def _unpack(call: CallSpec, chunks: Chunks) -> Iterable[Chunks]:
+    """Turns the chunks that arrived into those that fill each output."""
     if not chunks:
         return ()
     if call.operation.output is not Extent.ALL_SHARES:
-        return cut(chunks[0], [output.nbytes for output in call.outputs])
+        return zip(cut(chunks[0], [output.nbytes for output in call.outputs]))
     if not call.operator.is_whole:
-        return chunks
+        return zip(chunks)
     if call.operation.has_splits:
-        return [join(chunks)]
+        return [chunks]
     sizes = [tensor.nbytes for tensor in call.inputs]
-    return list(map(join, zip(*(cut(chunk, sizes) for chunk in chunks), strict=True)))
+    return zip(*(cut(chunk, sizes) for chunk in chunks), strict=True)

@@ -9,7 +9,7 @@ import resource
 import weakref
 from collections.abc import Iterable, Sequence
 
-Chunk = bytes | memoryview  # it never changes
+Chunk = bytes | memoryview  # it never changes while it is in use
 Chunks = tuple[Chunk, ...]
 
 LARGE = 1 << 18
@@ -62,3 +62,13 @@ def copy_of(pieces: Iterable[Chunk], nbytes: int) -> Chunk:
 
 def join(chunks: Sequence[Chunk]) -> Chunk:
     return chunks[0] if len(chunks) == 1 else copy_of(chunks, sum(map(len, chunks)))
+
+
+def overwrite(old: Chunk, pieces: Iterable[Chunk]) -> Chunk:
+    """Like `copy_of`, in the memory of an equally long chunk for which nobody has further use."""
+    if not (isinstance(old, memoryview) and isinstance(segment := old.obj, Segment)):
+        return copy_of(pieces, len(old))
+    offset = segment.offset_of(old)
+    for piece in pieces:
+        offset += os.pwrite(segment.fd, piece, offset)
+    return old

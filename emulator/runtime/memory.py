@@ -41,12 +41,12 @@ def read_raw(tensor: torch.Tensor) -> Chunk:
     return copy_of((view, bytes(length - len(view))), length)
 
 
-def write_raw(tensor: torch.Tensor, data: Chunk) -> None:
+def write_raw(tensor: torch.Tensor, *chunks: Chunk) -> None:
+    """Fills the tensor's memory from its start, with as much of the chunks as it has room for."""
     view = raw(tensor)
-    if len(data) == len(view):
-        view[:] = data
-    else:
-        view[: len(data)] = data[: len(view)]
+    for chunk in chunks:
+        view[: len(chunk)] = chunk[: len(view)]
+        view = view[len(chunk) :]
 
 
 def read(tensors: Sequence[torch.Tensor]) -> Chunk:

@@ -61,7 +61,7 @@ def _bind_in_place(
             total = chunks[0] if chunks else ops.read_raw(first)
             ops.write_raw(first, ops.scale(total, dtype, Scaling.DIVIDE, call.size))
 
-    is_worth_lending = signature.nbytes >= BLOCK and signature.kind is OpKind.ALL_REDUCE
+    is_worth_lending = signature.nbytes >= BLOCK and signature.root is None
     if is_worth_lending and not call.is_async and len(tensors) == 1 and (loan := ops.borrow(first)):
         return BoundTransfer(loan[0], receive, tensors, give_back=loan[1])
     data = ops.read_raw(first)

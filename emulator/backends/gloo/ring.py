@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from emulator.model.borrowed_buffers import BLOCK, BorrowedBuffer, LocalBuffer, pieces
-from emulator.model.chunks import Chunk, copy_of
+from emulator.model.chunks import Chunk, copy_of, overwrite
 from emulator.model.operations import OPERATIONS, Signature
 from emulator.network.patterns import Pattern
 
@@ -101,16 +101,16 @@ def _partial_results(
 
 @np.errstate(all="ignore")
 def all_reduce(signatures: Sequence[Signature], inputs: Sequence[Chunk | BorrowedBuffer]) -> Chunk:
-    """Borrowed buffers get the result in place. It is only returned if a member has sent a copy."""
+    """Borrowed buffers get the result in place. It is returned in place of the first copy."""
     buffers = [
         data if isinstance(data, BorrowedBuffer) else LocalBuffer(memoryview(data))
         for data in inputs
     ]
     totals = _all_reduce_blocks(signatures, buffers)
-    if all(isinstance(data, BorrowedBuffer) for data in inputs):
-        deque(totals, maxlen=0)
-        return b""
-    return copy_of(totals, signatures[0].nbytes)
+    if copies := [data for data in inputs if not isinstance(data, BorrowedBuffer)]:
+        return overwrite(copies[0], totals)
+    deque(totals, maxlen=0)
+    return b""
 
 
 def _all_reduce_blocks(
@@ -126,9 +126,9 @@ def _all_reduce_blocks(
 
 @np.errstate(all="ignore")
 def reduce_in_order(signatures: Sequence[Signature], inputs: Sequence[Chunk]) -> Chunk:
-    """Reduces from the first member to the last, for all elements alike."""
+    """Reduces from the first member to the last, for all elements alike, in place of the first."""
     arrays = (np.frombuffer(data, np.uint8) for data in inputs)
-    return copy_of(_reduce_block(list(zip(signatures, arrays, strict=True))), len(inputs[0]))
+    return overwrite(inputs[0], _reduce_block(list(zip(signatures, arrays, strict=True))))
 
 
 def _open_blocks(buffers: Sequence[BorrowedBuffer], span: slice) -> list[Array]:
@@ -187,7 +187,7 @@ def reduce(signatures: Sequence[Signature], inputs: Sequence[Chunk], root: int) 
             own = outputs[owner - 1][extra].view(numpy_dtype(signature.dtype))
             own[:] = _COMBINE[signature.reduce_op](own, outputs[owner][extra].view(own.dtype))
             outputs[root][span] = values.view(np.uint8)
-    return [output.tobytes() for output in outputs]
+    return [copy_of([output.data], len(output)) for output in outputs]
 
 
 @np.errstate(all="ignore")

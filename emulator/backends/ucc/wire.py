@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from emulator.backends.gloo.ring import Array
 from emulator.backends.ucc.algorithms import Algorithm, CannotReduce, Round, Side, Steps
-from emulator.model.chunks import Chunks
+from emulator.model.chunks import Chunks, copy_of
 
 T = TypeVar("T")
 
@@ -92,7 +92,7 @@ class Wire(Generic[T]):
             return None
         except StopIteration as end:
             if task.side.parts is not None:
-                task.result = tuple(part.tobytes() for part in end.value)
+                task.result = tuple(copy_of([part.data], len(part)) for part in end.value)
             return None
 
     def _post(self, task: Task[T], round_: Round) -> None:

@@ -25,6 +25,9 @@ from emulator.runtime.current_rank import on_main_thread, own_rank
 
 Tensors = Sequence[torch.Tensor]
 
+# These reduce one tensor, and wait for that at once.
+_LENDERS = "all_reduce", "reduce_scatter_single", "reduce_scatter_tensor"
+
 read, write, read_raw, write_raw = memory.read, memory.write, memory.read_raw, memory.write_raw
 
 
@@ -104,7 +107,7 @@ def borrow(tensor: torch.Tensor) -> tuple[BorrowedTensor, Callable[[bool], None]
     rank = on_main_thread()  # a rank can lend only one buffer at a time
     if rank is None or rank.job.faults or rank.job.rank_hash_seeds:
         return None
-    if pending_ops(rank) or rank.part(RaceWatcher).watches or capture_site().api != "all_reduce":
+    if pending_ops(rank) or rank.part(RaceWatcher).watches or capture_site().api not in _LENDERS:
         return None
     borrowed = try_to_borrow(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
     return None if borrowed is None else (borrowed, borrowed.give_back)
