@@ -5,6 +5,6 @@ from common.mix import collectives
 
 
 @pytest.mark.parametrize("repeat", range(21))
-@pytest.mark.ranks(4)
+@pytest.mark.ranks(4, backend="gloo")
 def test_collectives(rank, repeat):
     collectives(rank, 12)

@@ -6,7 +6,7 @@ A plan depends only on the call's spec, so it is cached. A call without data is 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -54,12 +54,17 @@ class TensorOps(Protocol):
 
     def write(self, tensors: Tensors, data: Chunk, /) -> None: ...
 
+    def fill(self, tensor: Tensor, /, *chunks: Chunk) -> None: ...
+
     def read_raw(self, tensor: Tensor, /) -> Chunk: ...
 
     def write_raw(self, tensor: Tensor, /, *chunks: Chunk) -> None: ...
 
     def copier(self, lists: Sequence[Tensors], /) -> Receiver:
         """Writes each member's chunk into its own list of tensors, as `copy_` would."""
+
+    def share_copier(self, whole: Tensor, count: int, /) -> Receiver:
+        """Likewise, into equal parts of one tensor."""
 
     def copy(self, source: Tensor, target: Tensor, /) -> None: ...
 
@@ -103,7 +108,7 @@ class BoundPlan(NamedTuple):
     transfers: Sequence[BoundTransfer]
     reads: Tensors = ()  # the program must not write these until the call ends
     writes: Tensors = ()  # nor touch these at all
-    result: Sequence[Any] = ()  # the value of the Work's future
+    result: Iterable[Any] = ()  # the value of the Work's future
     on_wait: Callable[[], None] | None = None
 
 

@@ -6,7 +6,6 @@ It follows from the operator's row in the table of operations alone.
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from emulator.backends.call_plans import (
     strided_misuse,
 )
 from emulator.model.calls import CallSpec
-from emulator.model.chunks import Chunk, Chunks, join
+from emulator.model.chunks import Chunk, Chunks, cut, join
 from emulator.model.operations import Extent, OpKind, Role, Signature
 from emulator.model.tensors import TensorSpec
 
@@ -132,16 +131,11 @@ def _bind(
             if is_raw:
                 ops.write_raw(tensor, *own)
             else:
-                ops.write([tensor], join(own))
+                ops.fill(tensor, *own)
 
     transfer = BoundTransfer(read, receive, call.share_among(tensors))
     reads = [tensor for tensor in inputs if not any(tensor is output for output in outputs)]
     return BoundPlan([transfer], reads, outputs, result or inputs)
-
-
-def cut(data: Chunk, sizes: Sequence[int]) -> Chunks:
-    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return tuple(data[start:end] for start, end in bounds)
 
 
 def _pack(call: CallSpec, signature: Signature, data: list[Chunk]) -> Chunks:

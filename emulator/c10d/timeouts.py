@@ -24,4 +24,4 @@ def as_timedelta(timeout: object) -> timedelta:
 
 
 def nanoseconds(timeout: object) -> int:
-    return from_seconds(as_timedelta(timeout).total_seconds())
+    return 0 if timeout == NO_TIMEOUT else from_seconds(as_timedelta(timeout).total_seconds())

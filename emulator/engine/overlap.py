@@ -15,7 +15,9 @@ from emulator.comm.host import MAPPED_FILE, StartsEarly
 from emulator.comm.protocol import UNKNOWN_HORIZON, Reply
 from emulator.comm.world import RankTask, World
 
-LONG_ENOUGH = 0.005  # real seconds of a turn, after which starting the next ones pays
+# Real seconds into a turn. An early start costs a few milliseconds, so the first waits for a turn
+# that is longer than those in which a small test sets itself up.
+_FIRST_DELAY, _LATER_DELAY = 0.05, 0.003
 
 
 def spare_cores(world: World) -> int:
@@ -33,10 +35,10 @@ class Overlap:
         self._world, self.cores = world, spare_cores(world)
         self.started: dict[RankTask, int] = {}  # with how many completions
         self._shared: dict[RankTask, frozenset[str]] = {}  # each rank's memory
-        self._shared_at = -1
+        self._shared_at, self.delay = -1, _FIRST_DELAY
 
     def start_next_ranks(self) -> None:
-        world = self._world
+        world, self.delay = self._world, _LATER_DELAY
         for task in itertools.islice(reversed(world.ready.last_first), self.cores):
             if task in self.started or not self._is_reply_certain(task):
                 continue

@@ -17,7 +17,7 @@ from emulator.engine.long_turns import (
     has_work,
 )
 from emulator.engine.outside import TasksOutside
-from emulator.engine.overlap import LONG_ENOUGH, Overlap
+from emulator.engine.overlap import Overlap
 from emulator.engine.progress import SilenceMonitor
 from emulator.kernel.real_time import monotonic
 from emulator.kernel.tasks import Steps
@@ -112,7 +112,7 @@ class Turns:
         return messages if is_over else [*messages, StillRunning()]
 
     def _receive_overlapping(self, task: RankTask, seconds: float) -> list[typing.Any]:
-        messages = threads.receive(task, LONG_ENOUGH)
+        messages = threads.receive(task, self._overlap.delay)
         if messages and isinstance(messages[-1], Request):
             return messages
         if not self._outside.aside:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
+from queue import Empty
+
+from emulator.kernel.real_waits import RealLock, RealQueue
 
 
 class HandOver:
@@ -17,10 +18,10 @@ class HandOver:
 
     def __init__(self, pass_turn: Callable[[], bool]) -> None:
         """`pass_turn` ends the running turn, and returns whether it has begun another."""
-        self.lock = threading.Lock()  # held by the thread that steps the scheduler
+        self.lock = RealLock()  # held by the thread that steps the scheduler
         self.is_open = False
         self._pass_turn = pass_turn
-        self._closings: SimpleQueue[None] = SimpleQueue()
+        self._closings = RealQueue[None]()
         self._error: BaseException | None = None
 
     def supervise(

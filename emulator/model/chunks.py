@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 import mmap
 import os
 import resource
@@ -62,6 +63,11 @@ def copy_of(pieces: Iterable[Chunk], nbytes: int) -> Chunk:
 
 def join(chunks: Sequence[Chunk]) -> Chunk:
     return chunks[0] if len(chunks) == 1 else copy_of(chunks, sum(map(len, chunks)))
+
+
+def cut(data: Chunk, sizes: Sequence[int]) -> Chunks:
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return tuple(data[start:end] for start, end in bounds)
 
 
 def overwrite(old: Chunk, pieces: Iterable[Chunk]) -> Chunk:

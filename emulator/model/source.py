@@ -113,26 +113,28 @@ class Origin(enum.Enum):
 
 
 _PACKAGES = re.compile(r"^(.*/)?(site|dist)-packages/")
-_STDLIB = Path(os.__file__).parent
-_OWN_PACKAGES = [Path(__file__).parents[2] / name for name in ("dryrank", "emulator", "hwmode")]
+_INSTALLED = re.compile(r"(?:^|/)(?:site|dist)-packages/([^/]+)")
+_STDLIB = f"{Path(os.__file__).parent}/"
+_OWN = tuple(f"{Path(__file__).parents[2] / name}/" for name in ("dryrank", "emulator", "hwmode"))
 
 
 @functools.cache
 def origin(file: str) -> Origin:
-    path = PurePath(file)
-    if path.is_relative_to(_OWN_PACKAGES[0] / "scenarios"):  # the ready ones in an installed wheel
+    """Works on strings, since each forked rank starts with an empty cache and pathlib is slow."""
+    path = os.path.normpath(file)
+    if path.startswith(f"{_OWN[0]}scenarios/"):  # the ready ones in an installed wheel
         return Origin.USER
-    if any(path.is_relative_to(package) for package in _OWN_PACKAGES):
+    if path.startswith(_OWN):
         return Origin.DRYRANK
-    if "/torch/testing/_internal/" in path.as_posix():
+    if "/torch/testing/_internal/" in path:
         return Origin.LIBRARY  # torch's test helpers call torch as any program does
-    for index, part in enumerate(path.parts[:-1]):
-        if part in ("site-packages", "dist-packages"):
-            return Origin.TORCH if path.parts[index + 1] == "torch" else Origin.LIBRARY
-    if file.startswith("<frozen ") or path.is_relative_to(_STDLIB):
+    if installed := _INSTALLED.search(path):
+        return Origin.TORCH if installed[1] == "torch" else Origin.LIBRARY
+    if path.startswith(("<frozen ", _STDLIB)):
         return Origin.STDLIB
     # A torch that was built in place lives outside site-packages.
-    if any(folder.name == "torch" and Path(folder, "_C").exists() for folder in path.parents):
+    folders = PurePath(path).parents if "torch/" in path else ()
+    if any(folder.name == "torch" and Path(folder, "_C").exists() for folder in folders):
         return Origin.TORCH
     return Origin.USER
 

@@ -9,7 +9,6 @@ import itertools
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import PurePath
 from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple, TypeVar
 
@@ -42,7 +41,7 @@ class _FileInfo(NamedTuple):
 @functools.cache
 def _classify(file: str) -> _FileInfo:
     source = origin(file)
-    if source is Origin.LIBRARY and PurePath(file).name == "typing_extensions.py":
+    if source is Origin.LIBRARY and file.endswith("/typing_extensions.py"):
         return _FileInfo(Origin.STDLIB)  # its @deprecated wraps several collectives
     if source is not Origin.TORCH:
         return _FileInfo(source)
@@ -127,6 +126,10 @@ def _without_decorators(stack: Iterable[tuple[FrameType, int, int]]) -> list[Fra
     return kept if set(user_frames(every)).intersection(kept) else every
 
 
+_BRANCHES = {opcode for name, opcode in dis.opmap.items() if "_IF_" in name}
+_CALL_WITH_A_STAR = bytes([dis.opmap["CALL_FUNCTION_EX"]])
+
+
 @functools.lru_cache(maxsize=4096)
 def _passes_arguments_on(code: CodeType, at: int) -> bool:
     """Whether this is a closure that takes `*args`, in the middle of a call with a star.
@@ -135,9 +138,9 @@ def _passes_arguments_on(code: CodeType, at: int) -> bool:
     """
     if not (code.co_freevars and code.co_flags & inspect.CO_VARARGS):
         return False
-    begun = [it.opname for it in dis.get_instructions(code) if it.offset <= at]
-    decides = origin(code.co_filename) is Origin.USER and any("_IF_" in name for name in begun)
-    return begun[-1:] == ["CALL_FUNCTION_EX"] and not decides
+    begun = code.co_code[: at + 1 : 2].rstrip(b"\0")  # opcodes, less the last one's cache
+    decides = origin(code.co_filename) is Origin.USER and not _BRANCHES.isdisjoint(begun)
+    return begun[-1:] == _CALL_WITH_A_STAR and not decides
 
 
 def _is_reducer() -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from emulator.model.chunks import Chunk, copy_of, join
+from emulator.model.chunks import LARGE, Chunk, copy_of, join
 
 _WRITABLE = 0x200  # PyBUF_WRITE
 _from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
@@ -44,7 +44,7 @@ def read_raw(tensor: torch.Tensor) -> Chunk:
 def write_raw(tensor: torch.Tensor, *chunks: Chunk) -> None:
     """Fills the tensor's memory from its start, with as much of the chunks as it has room for."""
     view = raw(tensor)
-    for chunk in chunks:
+    for chunk in chunks if len(view) >= LARGE else (join(chunks),):
         view[: len(chunk)] = chunk[: len(view)]
         view = view[len(chunk) :]
 
@@ -54,16 +54,20 @@ def read(tensors: Sequence[torch.Tensor]) -> Chunk:
     return join([read_raw(t if t.is_contiguous() else t.detach().contiguous()) for t in tensors])
 
 
+def fill(tensor: torch.Tensor, *chunks: Chunk) -> None:
+    """Writes the tensor's elements, in logical order."""
+    if tensor.is_contiguous():
+        write_raw(tensor, *chunks)
+    else:
+        with torch.inference_mode():
+            tensor.data.copy_(from_bytes(join(chunks), tensor.dtype, tensor.shape))
+
+
 def write(tensors: Sequence[torch.Tensor], data: Chunk) -> None:
     start = 0
     for tensor in tensors:
-        piece = data[start : start + tensor.nbytes]
+        fill(tensor, data[start : start + tensor.nbytes])
         start += tensor.nbytes
-        if tensor.is_contiguous():
-            write_raw(tensor, piece)
-        else:
-            with torch.inference_mode():
-                tensor.data.copy_(from_bytes(piece, tensor.dtype, tensor.shape))
 
 
 def from_bytes(data: Chunk, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:

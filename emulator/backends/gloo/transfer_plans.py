@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from emulator.backends import versions
 from emulator.backends.call_plans import (
@@ -14,6 +15,7 @@ from emulator.backends.call_plans import (
     Misuse,
     Plan,
     Receiver,
+    Tensor,
     TensorOps,
     Tensors,
     Transfer,
@@ -24,9 +26,9 @@ from emulator.backends.call_plans import (
 from emulator.backends.common_checks import all_splits_error
 from emulator.backends.gloo import checks, rules
 from emulator.backends.gloo.checks import checks_of, dtype_error
-from emulator.backends.ordered_plans import call_signature, cut
+from emulator.backends.ordered_plans import call_signature
 from emulator.model.calls import CallSpec
-from emulator.model.chunks import Chunks
+from emulator.model.chunks import Chunks, cut
 from emulator.model.operations import Signature
 from emulator.model.tensors import TensorSpec, promote_types
 
@@ -81,17 +83,38 @@ def _bind_gathering(
 
 def all_gather(call: CallSpec) -> Plan:
     if call.operator.is_whole:
-        checks.check_all_gather([call.targets[0].chunks(call.size)], call.sources, call.size)
-    else:
-        checks.check_all_gather(call.lists_of(call.targets), call.sources, call.size)
+        _check_whole_output(call.targets[0], call.sources, call.size)
+        return Plan("ALLGATHER", _gathering(call), _bind_all_gather_whole)
+    checks.check_all_gather(call.lists_of(call.targets), call.sources, call.size)
     return Plan("ALLGATHER", _gathering(call), _bind_all_gather)
 
 
+@functools.lru_cache(maxsize=1024)
+def _check_whole_output(output: TensorSpec, inputs: tuple[TensorSpec, ...], size: int) -> None:
+    """This takes a step for each member, and ranks on threads all ask the same."""
+    checks.check_all_gather([output.chunks(size)], inputs, size)
+
+
+def _bind_all_gather_whole(call: CallSpec, tensors: CallTensors) -> BoundPlan:
+    ops, inputs, outputs = tensors
+    transfer = BoundTransfer((ops.read(inputs),), ops.share_copier(outputs[0], call.size), inputs)
+    return BoundPlan([transfer], inputs, outputs, _Shares(ops, outputs[0], call.size))
+
+
+@dataclass
+class _Shares:
+    """Few programs ask for the result, which has a view for each member."""
+
+    ops: TensorOps
+    whole: Tensor
+    count: int
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.ops.chunk(self.whole, self.count))
+
+
 def _bind_all_gather(call: CallSpec, tensors: CallTensors) -> BoundPlan:
-    if call.operator.is_whole:
-        lists = [tensors.ops.chunk(tensors.targets[0], call.size)]
-    else:
-        lists = call.lists_of(tensors.targets)
+    lists = call.lists_of(tensors.targets)
     flat, each = [tensor for outputs in lists for tensor in outputs], len(tensors.sources)
     by_member = [flat[start : start + each] for start in range(0, len(flat), each)]
     return _bind_gathering(tensors, by_member, lists)

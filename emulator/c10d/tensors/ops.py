@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from emulator.c10d.tensors.premul_factor import PremulFactor
 from emulator.c10d.tensors.races import RaceWatcher
 from emulator.client.pending_ops import pending_ops
 from emulator.cuda.placement import device_of, place
-from emulator.model.chunks import Chunk, Chunks
+from emulator.model.chunks import Chunk, Chunks, cut, join
 from emulator.model.faults.fault import Fault, FaultKind
 from emulator.runtime import memory
 from emulator.runtime.call_sites import capture_site
@@ -28,27 +27,60 @@ Tensors = Sequence[torch.Tensor]
 # These reduce one tensor, and wait for that at once.
 _LENDERS = "all_reduce", "reduce_scatter_single", "reduce_scatter_tensor"
 
-read, write, read_raw, write_raw = memory.read, memory.write, memory.read_raw, memory.write_raw
+read, write, fill = memory.read, memory.write, memory.fill
+read_raw, write_raw = memory.read_raw, memory.write_raw
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        yield
+class unobserved:
+    """A generator would take three times as long, on every call."""
+
+    def __enter__(self) -> None:
+        self._functions = torch._C.DisableTorchFunction()
+        self._dispatch = torch._C._DisableTorchDispatch()
+        self._functions.__enter__()
+        self._dispatch.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._dispatch.__exit__(*error)
+        self._functions.__exit__(*error)
+
+
+def _tracked(tensors: Iterable[torch.Tensor]) -> Tensors:
+    return [tensor for tensor in tensors if tensor.requires_grad and torch.is_grad_enabled()]
+
+
+def _show_to_autograd(tracked: Tensors) -> None:
+    """It must see the write, or refuse it, as it does when a real backend calls `copy_`."""
+    for tensor in tracked:
+        with torch.enable_grad():
+            tensor.copy_(tensor.detach().clone())
 
 
 def copier(lists: Sequence[Tensors]) -> Receiver:
-    """Autograd must see the write, or refuse it, as it does when a real backend calls `copy_`."""
-    tracked = [tensor for tensors in lists for tensor in tensors if tensor.requires_grad]
-    if not torch.is_grad_enabled():
-        tracked.clear()
+    tracked = _tracked(itertools.chain.from_iterable(lists))
 
     def receive(chunks: Chunks) -> None:
-        for tensor in tracked:
-            with torch.enable_grad():
-                tensor.copy_(tensor.detach().clone())
+        _show_to_autograd(tracked)
         for tensors, data in zip(lists, itertools.cycle(chunks), strict=False):
             memory.write(tensors, data)
+
+    return receive
+
+
+def share_copier(whole: torch.Tensor, count: int) -> Receiver:
+    tracked, room = (
+        _tracked(chunk(whole, count) if whole.requires_grad else ()),
+        whole.nbytes // count,
+    )
+
+    def receive(chunks: Chunks) -> None:
+        _show_to_autograd(tracked)
+        if set(map(len, chunks)) != {room}:
+            old = cut(memory.read([whole]), [room] * count)
+            chunks = tuple(
+                join([new[:room], own[len(new) :]]) for new, own in zip(chunks, old, strict=True)
+            )
+        memory.fill(whole, *chunks)
 
     return receive
 

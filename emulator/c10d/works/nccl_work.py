@@ -18,7 +18,7 @@ from emulator.model.units import MILLISECOND
 def stacked_output(gpus: Gpus, handle: StreamHandle, gpu: int | None) -> torch.Tensor:
     """Returns the one tensor into which NCCL gathers a list, and which the Work then holds."""
     assert handle.bound is not None
-    shares = handle.bound.result
+    shares = list(handle.bound.result)
     with as_a_kernel():
         stacked: torch.Tensor = shares[0].new_empty(len(shares), *shares[0].shape)
     tag_untagged(gpus, (stacked,), gpu)

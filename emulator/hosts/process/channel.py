@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copyreg
 import errno
+import functools
 import io
 import os
 import pickle
@@ -16,16 +17,39 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from emulator.model.chunks import Chunk, Segment, from_descriptor
+from emulator.model.operations import Signature
+from emulator.model.source import CallSite
 
 _HEADER = struct.Struct("!QI")  # the pickle's length, and how many spans follow it
 # A start and a length, in the latest segment. A new one comes as a descriptor, or as so many bytes.
 _SPAN = struct.Struct("!QQQ")
 _SMALL = 1 << 16
+_MOST_CACHED = 4096
 
 
 class _Part(NamedTuple):
     data: bytes | memoryview
     segment: Segment | None = None
+
+
+_pickles: dict[int, tuple[object, bytes]] = {}  # by id, with the object that keeps the id its own
+
+
+def _reduce_once(value: object) -> tuple[Any, ...]:
+    if id(value) not in _pickles:
+        if len(_pickles) > _MOST_CACHED:
+            _pickles.clear()
+        _pickles[id(value)] = value, pickle.dumps(value)
+    return _load_once, (_pickles[id(value)][1],)
+
+
+@functools.lru_cache(maxsize=_MOST_CACHED)
+def _load_once(data: bytes) -> object:
+    return pickle.loads(data)
+
+
+# A loop sends the same ones again and again, and they are most of a message.
+_REPEATED = dict.fromkeys((CallSite, Signature), _reduce_once)
 
 
 def _encode(message: object) -> list[_Part]:
@@ -39,7 +63,7 @@ def _encode(message: object) -> list[_Part]:
 
     (file := io.BytesIO()).seek(_HEADER.size)
     pickler = pickle.Pickler(file, 5, buffer_callback=lambda buffer: buffer not in shared)
-    pickler.dispatch_table = {**copyreg.dispatch_table, memoryview: reduce_view}
+    pickler.dispatch_table = {**copyreg.dispatch_table, **_REPEATED, memoryview: reduce_view}
     pickler.dump(message)
     _HEADER.pack_into(data := file.getbuffer(), 0, file.tell() - _HEADER.size, len(shared))
     parts, latest = [_Part(data)], None

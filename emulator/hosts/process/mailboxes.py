@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections import defaultdict
 from collections.abc import Callable
-from queue import SimpleQueue
 
 from emulator.comm.protocol import Reply
+from emulator.kernel.real_waits import RealLock, RealQueue
 
 
 class Mailboxes:
@@ -15,10 +14,10 @@ class Mailboxes:
 
     def __init__(self, receive: Callable[[], Reply]) -> None:
         self._receive = receive
-        self._lock = threading.Lock()
+        self._lock = RealLock()
         self._waiting: list[int] = []
         # None in a mailbox makes its thread the reader.
-        self._mailboxes: defaultdict[int, SimpleQueue[Reply | None]] = defaultdict(SimpleQueue)
+        self._mailboxes: defaultdict[int, RealQueue[Reply | None]] = defaultdict(RealQueue)
 
     def await_turn(self, thread: int) -> Reply:
         with self._lock:

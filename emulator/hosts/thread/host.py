@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from queue import Empty, SimpleQueue
+from queue import Empty
 from time import monotonic, process_time, thread_time
 from typing import NoReturn, Protocol
 
@@ -25,6 +25,7 @@ from emulator.comm.protocol import (
 )
 from emulator.hosts.activity import Activity, is_at_work
 from emulator.hosts.thread.unwinding import skip_user_code
+from emulator.kernel.real_waits import RealQueue
 from emulator.model.source import ErrorInfo, Frame, user_frames, walk
 from emulator.runtime.children.descendants import Descendants
 from emulator.runtime.debugging.debugger_prompt import Prompt, answer
@@ -72,8 +73,8 @@ class ThreadHost(SharesEngineProcess):
         self._index, self._pid = index, os.getpid()
         self._thread: threading.Thread | None = None
         self._notes: list[Message] = []
-        self._requests: SimpleQueue[Request | Prompt] = SimpleQueue()
-        self._replies: SimpleQueue[Reply | None] = SimpleQueue()  # None ends the rank
+        self._requests: RealQueue[Request | Prompt] = RealQueue()
+        self._replies: RealQueue[Reply | None] = RealQueue()  # None ends the rank
         self._mailboxes = {0: self._replies}  # for each of the rank's threads
         self._threads_have_ended = False
         self._activity = Activity(self._pid, lambda: process_time() - thread_time())
@@ -104,8 +105,8 @@ class ThreadHost(SharesEngineProcess):
             return reply
         raise self._ending()
 
-    def _mailbox(self, thread: int) -> SimpleQueue[Reply | None]:
-        return self._mailboxes.get(thread) or self._mailboxes.setdefault(thread, SimpleQueue())
+    def _mailbox(self, thread: int) -> RealQueue[Reply | None]:
+        return self._mailboxes.get(thread) or self._mailboxes.setdefault(thread, RealQueue())
 
     def _end_parked_threads(self) -> None:
         self._threads_have_ended = True
