@@ -148,10 +148,14 @@ class PipeConnection:
         self._has_exited, self._window, self._borrowed_memory = True, None, memoryview(b"")
         return exit_message._replace(value=value)
 
-    def disconnect(self, exit_message: Exit) -> None:
-        """Sends the exit message, and leaves the process alive for another rank."""
+    def offer_interpreter(self, exit_message: Exit, restore: Callable[[], bool]) -> None:
+        """Sends the exit message. Returns, for another rank, once the process has been restored."""
         self._send(InterpreterKept())
         self._send(exit_message)
+        self.receive_reply()
+        if not restore():
+            _exit(0)
+        self._send(InterpreterKept())
         self._channel.close()
 
     def exit(self, exit_message: Exit) -> NoReturn:

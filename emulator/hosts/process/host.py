@@ -27,7 +27,7 @@ from emulator.runtime.children.descendants import Descendants
 from emulator.runtime.debugging.debugger_prompt import Prompt, answer
 from emulator.runtime.output import STREAMS, Echo, Output
 
-_COVERAGE_TIMEOUT = 10.0
+_COVERAGE_TIMEOUT = _RESTORING_TIMEOUT = 10.0
 _BLOCK_TIMEOUT = 60.0
 _FATAL_ERRORS = {
     "Aborted": signal.SIGABRT,
@@ -45,7 +45,7 @@ class RankProcess(NamedTuple):
 
 
 class InterpreterKept:
-    """Sent by a rank before its exit message, if its interpreter lives on to run another rank."""
+    """Comes before a rank's exit message, and again when its interpreter is ready for another."""
 
 
 def rank_file(folder: str, index: int, name: str) -> Path:
@@ -63,7 +63,7 @@ class ProcessHost:
         self.descendants = Descendants()
         self._index = index
         self._folder = folder
-        self._is_waiting = self._has_threads = False
+        self._is_waiting = self._has_threads = self._offers_interpreter = False
         self._window: mmap.mmap | None = None
         self._postponed: deque[Any] = deque()  # messages that arrived during `_await_block`
         self._output_offsets = dict.fromkeys(STREAMS, 0)
@@ -106,7 +106,7 @@ class ProcessHost:
                 case BlockRequest():
                     pass  # a late answer, for an all-reduce that was abandoned
                 case InterpreterKept():
-                    self.child, self.keeps_interpreter = None, True
+                    self.child, self._offers_interpreter = None, True
                 case RankImports():
                     remember(message)
                 case ChildStarted():
@@ -216,7 +216,17 @@ class ProcessHost:
         child, self.child = self.child, None
         return child.reap() if child else 0
 
+    def begin_restoring(self) -> None:
+        if self._offers_interpreter:
+            self._send(Reply(0, 0))
+
+    def finish_restoring(self) -> None:
+        with contextlib.suppress(EOFError, ConnectionError):
+            if self._offers_interpreter and self.channel.poll(_RESTORING_TIMEOUT):
+                self.keeps_interpreter = isinstance(self.channel.receive(), InterpreterKept)
+
     def stop(self) -> None:
+        self._offers_interpreter = False
         self._kill()
         self.mute()
         if not self.descendants.are_possible:
@@ -232,7 +242,9 @@ def close_hosts(hosts: Sequence[ProcessHost]) -> None:
     """Stops the ranks and their descendants, at the end of the run."""
     for host in hosts:
         host.send_kill()  # all first, so that the processes die in parallel
+        host.begin_restoring()
     for host in hosts:
+        host.finish_restoring()
         host.stop()
         host.descendants.end()
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextvars
 import faulthandler
+import functools
 import gc
 import os
 import sys
@@ -21,7 +22,12 @@ from emulator.hosts.process import child
 from emulator.hosts.process.channel import Channel
 from emulator.hosts.process.preload.torch_imports import file_of_module, import_all, is_native
 from emulator.hosts.process.servers.checkpoint import Checkpoint
-from emulator.hosts.process.servers.settings import SETTINGS, restore_settings, value_of
+from emulator.hosts.process.servers.settings import (
+    SEEN_BY_OTHERS,
+    SETTINGS,
+    restore_settings,
+    value_of,
+)
 from emulator.hosts.process.stacks import STACK_SIGNAL
 from emulator.model.source import Origin, origin
 
@@ -48,11 +54,16 @@ class ReusedInterpreter:
         try:
             values = list(map(value_of, SETTINGS))
             connection = child.PipeConnection(index, folder, channel)
+            in_use = list(map(value_of, SEEN_BY_OTHERS))
             connection.receive_reply()
             exit_message = connection.finish(contextvars.copy_context().run(rank_main, connection))
-            if not (self._can_be_undone() and self._undo(connection, values)):
+            undo = functools.cache(lambda: self._undo(connection, values))
+            # Unless the rank has left something that its peers could notice, undoing waits for the
+            # end of the run, when all the interpreters do it side by side.
+            is_tidy = list(map(value_of, SEEN_BY_OTHERS)) == in_use
+            if not (self._can_be_undone() and (is_tidy or undo())):
                 connection.exit(exit_message)
-            connection.disconnect(exit_message)
+            connection.offer_interpreter(exit_message, undo)
             import_all(self._imports_to_keep)
         except BaseException:
             traceback.print_exc()

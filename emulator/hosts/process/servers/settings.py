@@ -144,10 +144,12 @@ _OF_PYTHON = (
     Setting(gc.get_debug, gc.set_debug),
     Setting(gc.isenabled, lambda is_on: gc.enable() if is_on else gc.disable()),
     Setting(gc.get_threshold, lambda thresholds: gc.set_threshold(*thresholds)),
+)
+SEEN_BY_OTHERS = (
     Setting(lambda: sorted(os.listdir("/dev/fd"))),
     Setting(lambda: others_in_process_group(os.getpid())),
 )
-SETTINGS = (*_OF_TORCH, *_OF_PYTHON)
+SETTINGS = (*_OF_TORCH, *_OF_PYTHON, *SEEN_BY_OTHERS)
 
 
 def unregister_groups() -> None:
