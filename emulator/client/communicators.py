@@ -122,13 +122,14 @@ class LazyGroup(GroupClient):
             yield from connect(connections.pair(calls[0]))
             return
         whole, needed = self._whole_group(gpu), list[Communicator]()
-        is_collective = not all(call.is_message for call in calls)
-        if (yield from connect([whole], is_in_a_collective=is_collective)):
+        messages = [call for call in calls if call.is_message]
+        is_collective, is_new = len(messages) < len(calls), whole not in connections.made
+        if is_new and (yield from connect([whole], is_in_a_collective=is_collective)):
             connections.made += (rings_of(whole),)  # no member has left its call in between
         if is_collective and self.settings.connects_rings_late and self.size > 1:
             needed.append(rings_of(whole))
         if self.stream_policy.connects_pairs:
-            needed += [each for call in calls for each in connections.direction(whole, call)]
+            needed += [each for call in messages for each in connections.direction(whole, call)]
         yield from connect(needed, is_in_a_collective=is_collective)
         if is_collective:
             self.is_ready = not self._has_failed

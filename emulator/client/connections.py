@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable
 
 from emulator.comm.protocol import Communicator
@@ -27,7 +28,7 @@ class Connections:
         self._by_collectives: tuple[_Directions, ...] = ()
 
     def missing(self, wanted: Iterable[Communicator]) -> tuple[Communicator, ...]:
-        return tuple(each for each in dict.fromkeys(wanted) if each not in self.made)
+        return tuple(itertools.filterfalse(self.made.__contains__, dict.fromkeys(wanted)))
 
     @property
     def has_whole_group(self) -> bool:

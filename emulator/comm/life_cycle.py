@@ -113,7 +113,9 @@ class LifeCycle:
         policy.submit(operation)
 
     def release(self, rank: RankTask, release: Release) -> None:
-        self.unreleased -= Counter([rank.main])
+        self.unreleased[main := rank.main] -= 1
+        if self.unreleased[main] <= 0:
+            del self.unreleased[main]
         if (operation := self._in_flight[rank.index].get(release.op)) is not None:
             operation.post = cast(Post, operation.post)._replace(payload=release.payload)
             self._world.digest.call(operation.call, release.payload)

@@ -130,6 +130,8 @@ class Turns:
 
     def is_past_wall_limit(self, task: RankTask) -> bool:
         """Daemon threads may communicate for ever, while all the others are stuck or poll."""
+        if not self._world.runs_user_code:  # a scenario's loops always end
+            return False
         if task.is_daemon and monotonic() - self._stuck_since > self._wall_limit:
             return True
         return task.main.real_seconds > self._wall_limit and not task.main.is_parent
