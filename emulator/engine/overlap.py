@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import os
 import sys
+from collections.abc import Sized
 from typing import cast
 
 from emulator.comm.host import MAPPED_FILE, StartsEarly
@@ -17,7 +18,7 @@ from emulator.comm.world import RankTask, World
 
 # Real seconds into a turn. An early start costs a few milliseconds, so the first waits for a turn
 # that is longer than those in which a small test sets itself up.
-_FIRST_DELAY, _LATER_DELAY = 0.05, 0.003
+_FIRST_DELAY, _LATER_DELAY = 0.015, 0.003
 
 
 def spare_cores(world: World) -> int:
@@ -31,14 +32,16 @@ def spare_cores(world: World) -> int:
 
 
 class Overlap:
-    def __init__(self, world: World) -> None:
-        self._world, self.cores = world, spare_cores(world)
+    def __init__(self, world: World, aside: Sized) -> None:
+        self._world, self._aside, self.cores = world, aside, spare_cores(world)
         self.started: dict[RankTask, int] = {}  # with how many completions
         self._shared: dict[RankTask, frozenset[str]] = {}  # each rank's memory
         self._shared_at, self.delay = -1, _FIRST_DELAY
 
     def start_next_ranks(self) -> None:
         world, self.delay = self._world, _LATER_DELAY
+        if self._aside:  # such a task could act at any moment
+            return
         for task in itertools.islice(reversed(world.ready.last_first), self.cores):
             if task in self.started or not self._is_reply_certain(task):
                 continue
@@ -51,6 +54,7 @@ class Overlap:
     def give_turn(self, task: RankTask, reply: Reply) -> None:
         task.completions = list(reply.completions[self.started.pop(task) :]) or None
         cast(StartsEarly, task.host).give_turn(reply)
+        self.start_next_ranks()
 
     def _is_reply_certain(self, task: RankTask) -> bool:
         """Earlier turns add no completion, since what one rank does takes time to reach another."""

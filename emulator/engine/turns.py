@@ -42,7 +42,7 @@ class Turns:
     ) -> None:
         self.running: RankTask | None = None
         self._world, self._wall_limit, self._silence = world, wall_limit, silence
-        self._outside, self._overlap = outside, Overlap(world)
+        self._outside, self._overlap = outside, Overlap(world, outside.aside)
         self._horizon = 0
         self._began = self._only_daemons_since = monotonic()
         self._stuck_since = self._began  # when a thread that is no daemon last did more than poll
@@ -115,8 +115,7 @@ class Turns:
         messages = threads.receive(task, self._overlap.delay)
         if messages and isinstance(messages[-1], Request):
             return messages
-        if not self._outside.aside:
-            self._overlap.start_next_ranks()
+        self._overlap.start_next_ranks()
         return messages + threads.receive(task, seconds)
 
     def waits_in_mid_turn(self) -> dict[RankTask, RankWait]:
