@@ -19,7 +19,7 @@ Array = NDArray[Any]
 
 _MAX_SEGMENT = 1 << 20
 SMALL = 2048  # the most bytes for `all_reduce_small`
-_IN_CACHE = 1 << 17  # bytes that stay in the processor's cache from one hop to the next
+_IN_CACHE = 1 << 18  # bytes that stay in the processor's cache from one hop to the next
 
 # Each takes the member's own values, then those that it was sent. MIN and MAX keep their own
 # unless the comparison holds, as C++ does: that settles NaN and the sign of zero.
