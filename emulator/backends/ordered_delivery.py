@@ -48,7 +48,10 @@ class OrderedExchange:
         return np.array_equal(sent.T, [signature.receives for signature in signatures])
 
     def results(self, payloads: Sequence[Chunks]) -> list[Chunks]:
-        """Returns what each member receives, as the operation's row in the table says."""
+        """Returns what each member receives, as the operation's row in the table says.
+
+        A reduction uses up the payloads.
+        """
         first, everyone = self._signatures[0], range(len(payloads))
         spec = OPERATIONS[first.kind]
         if spec.output is Extent.NOTHING:

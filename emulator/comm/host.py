@@ -70,7 +70,7 @@ class SharesEngineProcess:
     hand_over: HandOver | None = None  # the engine sets this
 
 
-MAPPED_FILE = "a file that any process can open"
+OPEN_TO_ALL = "memory whose other users are not known"
 
 
 class StartsEarly(abc.ABC):
@@ -78,7 +78,7 @@ class StartsEarly(abc.ABC):
 
     @abc.abstractmethod
     def shared_memory(self) -> frozenset[str]:
-        """Returns an id for each shared mapping of the rank, or `MAPPED_FILE`."""
+        """Returns an id for each mapping that another process could change, or `OPEN_TO_ALL`."""
 
     @abc.abstractmethod
     def start_early(self, reply: Reply, tasks: int) -> bool:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sized
 from typing import cast
 
-from emulator.comm.host import MAPPED_FILE, StartsEarly
+from emulator.comm.host import OPEN_TO_ALL, StartsEarly
 from emulator.comm.protocol import UNKNOWN_HORIZON, Reply
 from emulator.comm.world import RankTask, World
 
@@ -34,27 +34,32 @@ def spare_cores(world: World) -> int:
 class Overlap:
     def __init__(self, world: World, aside: Sized) -> None:
         self._world, self._aside, self.cores = world, aside, spare_cores(world)
-        self.started: dict[RankTask, int] = {}  # with how many completions
+        self.early_replies: dict[RankTask, Reply] = {}
+        self.delay = _FIRST_DELAY
         self._shared: dict[RankTask, frozenset[str]] = {}  # each rank's memory
-        self._shared_at, self.delay = -1, _FIRST_DELAY
+        self._shared_at = -1
 
-    def start_next_ranks(self) -> None:
+    def start_ranks_after(self, running: RankTask) -> None:
         world, self.delay = self._world, _LATER_DELAY
         if self._aside:  # such a task could act at any moment
             return
-        for task in itertools.islice(reversed(world.ready.last_first), self.cores):
-            if task in self.started or not self._is_reply_certain(task):
+        ready = (task for task in reversed(world.ready.last_first) if task.index != running.index)
+        for task in itertools.islice(ready, self.cores):
+            if task in self.early_replies or not self._is_reply_certain(task):
                 continue
             if isinstance(task.host, StartsEarly) and not self._shares_memory(task):
-                completions = tuple(task.completions or ())
-                reply = Reply(world.now, UNKNOWN_HORIZON, completions, task.result)
+                reply = Reply(
+                    world.now, UNKNOWN_HORIZON, tuple(task.completions or ()), task.result
+                )
                 if task.host.start_early(reply, len(task.tasks)):
-                    self.started[task] = len(completions)
+                    self.early_replies[task] = reply
 
     def give_turn(self, task: RankTask, reply: Reply) -> None:
-        task.completions = list(reply.completions[self.started.pop(task) :]) or None
+        """Should `reply` hold more than the early one after all, that is kept for the next."""
+        told = len(self.early_replies.pop(task).completions)
+        task.completions, task.signals = list(reply.completions[told:]) or None, (*reply.signals,)
         cast(StartsEarly, task.host).give_turn(reply)
-        self.start_next_ranks()
+        self.start_ranks_after(task)
 
     def _is_reply_certain(self, task: RankTask) -> bool:
         """Earlier turns add no completion, since what one rank does takes time to reach another."""
@@ -63,10 +68,10 @@ class Overlap:
         return is_main_thread_next and not has_more_to_do
 
     def _shares_memory(self, task: RankTask) -> bool:
-        """Memory that only the rank's own children have, as a DataLoader's, does not count."""
+        """Memory that only a DataLoader's workers have does not count."""
         if self._shared_at != self._world.now:
             self._shared_at, self._shared = self._world.now, {}
-        if MAPPED_FILE in (own := self._memory_of(task)) or (own and task.helpers):
+        if OPEN_TO_ALL in (own := self._memory_of(task)):
             return True
         others = (it for it in self._world.ranks if it is not task)
         return bool(own) and any(own & self._memory_of(other) for other in others)

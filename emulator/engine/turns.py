@@ -79,7 +79,7 @@ class Turns:
             self._only_daemons_since = self._began
             if not task.is_polling:
                 self._stuck_since = self._began
-        if self._overlap.started and task in self._overlap.started:
+        if task in self._overlap.early_replies:
             self._overlap.give_turn(task, self._reply)
         else:
             task.host.resume(self._reply)
@@ -115,7 +115,7 @@ class Turns:
         messages = threads.receive(task, self._overlap.delay)
         if messages and isinstance(messages[-1], Request):
             return messages
-        self._overlap.start_next_ranks()
+        self._overlap.start_ranks_after(task)
         return messages + threads.receive(task, seconds)
 
     def waits_in_mid_turn(self) -> dict[RankTask, RankWait]:

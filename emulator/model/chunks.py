@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import itertools
 import mmap
 import os
 import resource
+import sys
 import weakref
 from collections.abc import Iterable, Sequence
 
@@ -21,10 +23,11 @@ _SHARE_OF_DESCRIPTORS = 8  # a segment takes two, so the program keeps three qua
 class Segment(mmap.mmap):
     """A mapped file in memory. It has no name, and so is freed with its last user."""
 
-    fd: int
+    fd = -1
 
     def __del__(self) -> None:
-        os.close(self.fd)
+        if self.fd != -1:
+            os.close(self.fd)
 
     def offset_of(self, view: memoryview) -> int:
         import numpy as np  # late, since some users of a channel have no tensors
@@ -41,24 +44,38 @@ def _has_descriptors_left() -> bool:
 
 def from_descriptor(fd: int) -> Chunk:
     """Takes over the descriptor of a segment."""
-    if not _has_descriptors_left():
-        with io.FileIO(fd), mmap.mmap(fd, 0, prot=mmap.PROT_READ) as mapped:
-            return mapped[:]
     os.set_inheritable(fd, False)
-    _segments.add(segment := Segment(fd, 0, prot=mmap.PROT_READ))
-    segment.fd = fd
-    return memoryview(segment)
+    if _has_descriptors_left():
+        with contextlib.suppress(OSError):
+            segment = Segment(fd, 0, prot=mmap.PROT_READ)
+            segment.fd = fd
+            _segments.add(segment)
+            return memoryview(segment)
+    with io.FileIO(fd) as file:  # its position is shared with other processes
+        starts = range(0, file.seek(0, os.SEEK_END), LARGE)
+        return b"".join(os.pread(fd, LARGE, start) for start in starts)
+
+
+def _new_descriptor() -> int | None:
+    with contextlib.suppress(OSError):
+        if sys.platform == "linux" and _has_descriptors_left():
+            return os.memfd_create(SEGMENT_NAME)
+    return None
 
 
 def copy_of(pieces: Iterable[Chunk], nbytes: int) -> Chunk:
     """The pieces may be views of memory that is about to change."""
-    if nbytes < LARGE or not (hasattr(os, "memfd_create") and _has_descriptors_left()):
+    if nbytes < LARGE or (fd := _new_descriptor()) is None:
         return b"".join(pieces)
-    # In a rank, `open` would count as the program's writing a file.
-    with io.BufferedWriter(io.FileIO(os.memfd_create(SEGMENT_NAME), "w")) as file:
-        file.writelines(pieces)  # which is quicker than taking a fault for each page of a mapping
-        file.flush()
-        return from_descriptor(os.dup(file.fileno()))
+    try:
+        # Writing is quicker than a fault for each page of a mapping. In a rank, `open` would count
+        # as the program's writing a file.
+        with io.BufferedWriter(io.FileIO(fd, "w", closefd=False)) as file:
+            file.writelines(pieces)
+    except BaseException:
+        os.close(fd)
+        raise
+    return from_descriptor(fd)
 
 
 def join(chunks: Sequence[Chunk]) -> Chunk:

@@ -250,20 +250,20 @@ class Rank(Client, RankBase):
             self.nap(until, externals)
 
     @property
-    def is_early(self) -> bool:
-        """Whether it has started before its turn, and has told the engine nothing since."""
+    def has_started_early(self) -> bool:
+        """Whether this turn has. It can only be asked at the turn's beginning."""
         return self._horizon == protocol.UNKNOWN_HORIZON
 
-    def _is_before_horizon(self, time: int) -> bool:
-        if self.is_early:
+    def _await_horizon(self) -> int:
+        if self._horizon == protocol.UNKNOWN_HORIZON:
             self._horizon = self.main.ask(self.line, protocol.AskHorizon()).horizon
             self.main.is_parked = False
-        return time < self._horizon
+        return self._horizon
 
     def wait_for_gpu(self, until: int) -> None:
         self.activity += 1  # a loop that computes is no poll
         with self.signals:
-            if not self.in_hand and self._is_before_horizon(until):
+            if not self.in_hand and until < self._await_horizon():
                 self.now = until
                 self.check_the_alarm()
             else:
@@ -303,7 +303,7 @@ class Rank(Client, RankBase):
         must_report = thread.unreported_sleeps >= _SLEEPS_PER_REPORT or externals
         if awaited is not None and awaited.releaser is not Releaser.TASK:
             must_report = True
-        if not (must_report or self.deferred or self.in_hand) and self._is_before_horizon(until):
+        if not (must_report or self.deferred or self.in_hand) and until < self._await_horizon():
             self.now = until
             self.check_the_alarm()
         elif not self.deliver():

@@ -1,5 +1,10 @@
 """Payloads that are large enough for shared memory arrive as small ones do."""
 
+import contextlib
+import os
+import resource
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -41,3 +46,18 @@ def wrong_results(rank, device):
 def test_each_collective_gives_its_values_and_keeps_its_input(backend, device, isolation):
     options = {"backend": backend, "isolation": isolation, "args": (device,)}
     assert values(wrong_results, WORLD, **options) == [[]] * WORLD
+
+
+def test_a_program_may_forbid_sockets_and_leave_few_descriptors():
+    def program(rank):
+        dist.all_reduce(large := torch.ones(LENGTH // 2))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/dev/fd"))) + 1,) * 2)
+        with mock.patch("socket.socket", side_effect=RuntimeError), contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                while True:
+                    last = stack.enter_context(open(os.devnull))
+            last.close()
+            dist.all_reduce(large)
+        return large.unique().tolist()
+
+    assert values(program, isolation="process") == [[4.0]] * 2

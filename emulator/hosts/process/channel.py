@@ -10,10 +10,10 @@ import io
 import os
 import pickle
 import select
-import socket
 import struct
 from collections import deque
 from collections.abc import Iterator
+from socket import MSG_CTRUNC, recv_fds, send_fds, socket  # which a program may replace
 from typing import Any, NamedTuple
 
 from emulator.model.chunks import Chunk, Segment, from_descriptor
@@ -105,7 +105,7 @@ class Channel:
     def _attach(self, span: bytes | memoryview, segment: Segment) -> int:
         try:
             with self._as_socket() as connection:
-                return socket.send_fds(connection, [span], [segment.fd])
+                return send_fds(connection, [span], [segment.fd])
         except OSError as error:
             if error.errno != errno.ETOOMANYREFS:  # the user has too many on their way
                 raise
@@ -113,11 +113,14 @@ class Channel:
         return 0
 
     @contextlib.contextmanager
-    def _as_socket(self) -> Iterator[socket.socket]:
+    def _as_socket(self) -> Iterator[socket]:
         is_blocking = os.get_blocking(self.fd)
-        with socket.socket(fileno=os.dup(self.fd)) as connection:
+        connection = socket(fileno=self.fd)
+        try:
             connection.setblocking(is_blocking)  # the program may have set a default timeout
             yield connection
+        finally:
+            connection.detach()
 
     def poll(self, seconds: float) -> bool:
         return bool(self._poller.poll(seconds * 1000))
@@ -134,7 +137,9 @@ class Channel:
             for _ in range(count):
                 if not connection.getblocking():
                     self._poller.poll()
-                data, fds, _, _ = socket.recv_fds(connection, _SPAN.size, 1)
+                data, fds, flags, _ = recv_fds(connection, _SPAN.size, 1)
+                if flags & MSG_CTRUNC:
+                    raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
                 start, length, size = _SPAN.unpack(data + self._read(_SPAN.size - len(data)))
                 if size:
                     segment = from_descriptor(fds[0]) if fds else bytes(self._read(size))

@@ -61,7 +61,7 @@ class FileClock:
         rank, wall = self._rank, self._rank.job.resources.clocks.wall
         rank.alarm = (rank.now // _STEP + 1) * _STEP, self._note_passing_time
         step = (self._now() - wall) // _STEP
-        if rank.is_early and step == rank.now // _STEP:
+        if rank.has_started_early and step == rank.now // _STEP:
             return  # the rank that has the turn sees to this step
         with self._log() as log:
             if step <= (self._virtual[-1] - wall) // _STEP:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from emulator.hosts.process import channel
 from emulator.hosts.process.channel import Channel, ChannelToRank
 from emulator.model import chunks
 
@@ -71,7 +72,7 @@ def test_chunks_are_copied_while_the_system_takes_no_more_descriptors(ends, monk
         raise OSError(errno.ETOOMANYREFS, "Too many references")
 
     engine, rank = ends
-    monkeypatch.setattr(socket, "send_fds", refuse)
+    monkeypatch.setattr(channel, "send_fds", refuse)
     whole = chunks.copy_of([LONG], len(LONG))
     with ThreadPoolExecutor(1) as pool:
         pool.submit(rank.send, [whole[:100_000], whole[100_000:]])

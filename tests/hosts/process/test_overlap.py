@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import multiprocessing
 import os
 import signal
 import threading
@@ -65,6 +66,15 @@ def test_later_ranks_compute_during_the_first_ones_turn(on_cores):
     assert on_cores(3, sees_the_last_rank_start).values[0]
 
 
+def test_a_data_loaders_workers_do_not_keep_a_rank_from_starting_early(on_cores):
+    def program(rank):
+        batches = iter(torch.utils.data.DataLoader(range(8), num_workers=1))
+        next(batches)
+        return sees_the_last_rank_start(rank)
+
+    assert on_cores(3, program).values[0]
+
+
 def test_a_parked_thread_does_not_keep_a_rank_from_starting_early(on_cores):
     def program(rank):
         threading.Thread(target=threading.Event().wait, daemon=True).start()
@@ -121,6 +131,47 @@ def through_a_mapped_file(rank):
     yield mapped[0]
 
 
+def through_a_checkpoint_that_is_mapped(rank):
+    if rank == 0:
+        torch.save(torch.zeros(8), "model.pt")
+    dist.barrier()
+    loaded = torch.load("model.pt", mmap=True)
+    yield
+    if rank == 0:
+        torch.save(torch.ones(8), "model.pt")
+    yield loaded.sum().item()
+
+
+def through_a_child(rank):
+    asked, done = multiprocessing.RawValue("b"), multiprocessing.RawValue("b")
+
+    def touch_when_asked():
+        compute_until(lambda: asked.value, 30)
+        Path("touched").touch()
+        done.value = 1
+
+    if rank == 2:
+        multiprocessing.get_context("fork").Process(target=touch_when_asked).start()
+    yield
+    asked.value = 1
+    yield compute_until(lambda: done.value, 30) if rank == 2 else os.path.exists("touched")
+
+
+def through_its_own_thread(rank):
+    def compute():
+        time.sleep(1)
+        compute_until(bool, 0.03)
+        seen.append("thread")
+
+    seen = []
+    yield
+    (thread := threading.Thread(target=compute)).start()
+    time.sleep(1)
+    seen.append("main")
+    thread.join()
+    yield seen
+
+
 def through_inherited_memory(rank):
     yield
     yield COUNTER.add_(1).item()
@@ -163,6 +214,9 @@ COUNTER = None
         through_checkpoints,
         through_native_code,
         through_a_mapped_file,
+        through_a_checkpoint_that_is_mapped,
+        through_a_child,
+        through_its_own_thread,
         through_inherited_memory,
         through_a_sleep,
         through_a_signal_to_itself,

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from emulator.comm.host import MAPPED_FILE, StartsEarly
+from emulator.comm.host import OPEN_TO_ALL, StartsEarly
 from emulator.comm.protocol import AskHorizon, Message, Reply
 from emulator.hosts.process.coverage_data import is_measured
 from emulator.hosts.process.host import ProcessHost, rank_file
@@ -38,13 +38,16 @@ class OverlappingHost(ProcessHost, StartsEarly):
         try:
             lines = Path(self._in_proc("maps")).read_text(errors="replace").splitlines()
         except OSError:
-            return frozenset({MAPPED_FILE} if self.child else ())
+            return frozenset({OPEN_TO_ALL} if self.child else ())
         own = _SEGMENT, _SYSTEM_FILES, os.path.realpath(self._file("window"))
-        shared = [line.split(maxsplit=5) for line in lines if "s " in line[:48]]
+        # A private mapping of a file shows others' writes too. Libraries are taken not to change.
+        mappings = [line.split(maxsplit=5) for line in lines if "/" in line]
+        libraries = {path for _, access, _, _, _, path in mappings if "x" in access}
+        has_children = self.descendants.are_possible
         return frozenset(
-            f"{device} {inode}" if path.endswith(" (deleted)") else MAPPED_FILE
-            for _, _, _, device, inode, *rest in shared
-            if not (path := "".join(rest)).startswith(own)
+            f"{device} {inode}" if path.endswith(" (deleted)") and not has_children else OPEN_TO_ALL
+            for _, _, _, device, inode, path in mappings
+            if not (path in libraries or path.startswith(own))
         )
 
     def _file(self, name: str) -> Path:

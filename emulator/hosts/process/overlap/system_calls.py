@@ -6,6 +6,7 @@ import mmap
 import os
 from collections.abc import Callable, Sequence
 
+_FUTEX_PRIVATE = 128
 _MACHINES = "x86_64", "aarch64"
 # Each has its number on those machines.
 _ON_THE_PROCESS = {
@@ -28,7 +29,6 @@ _ON_THE_PROCESS = {
 }
 _ON_A_DESCRIPTOR = {  # which is the first argument
     "close": (3, 57),
-    "dup": (32, 23),
     "fcntl": (72, 25),
     "fstat": (5, 80),
     "getsockname": (51, 204),
@@ -58,7 +58,7 @@ def is_private(
         case "mmap":
             return bool(args[3] & mmap.MAP_ANONYMOUS) or is_own_file(args[4])
         case "futex":
-            return may_wake_threads
+            return may_wake_threads and bool(args[1] & _FUTEX_PRIVATE)
         case "prlimit64":
             return args[0] == 0  # no other process's limits
     return name in _ON_THE_PROCESS or (name in _ON_A_DESCRIPTOR and is_own_file(args[0]))

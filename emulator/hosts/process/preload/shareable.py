@@ -63,14 +63,15 @@ class ImportTrial:
         self._environment = _environment()  # as no library has changed it
         self._argv = _WatchedArgv(sys.argv)
         self._profile: cProfile.Profile | None = None
-        self._is_in_trusted_code = self._has_read_pid = self._has_read_rank = False
+        self._is_in_trusted_code = self._has_read_pid = False
 
     def run(self, libraries: Sequence[str]) -> NoReturn:
         tempfile.gettempdir()  # its first call writes a file
         sys.dont_write_bytecode, self._argv.was_read = True, False
         patches = Patches()
         patches.set(sys, "argv", self._argv)
-        patches.stand_in(time, "sleep", self._sleep)
+        patches.stand_in(time, "sleep", self._stop)
+        patches.wrap(sys.modules["torch.serialization"], "_open_zipfile_writer", self._stop)
         patches.wrap(type(os.environ), "__getitem__", self._read_variable)
         patches.wrap(importlib._bootstrap, "_load_unlocked", self._load)
         for owner, name in ((os, "readlink"), (builtins, "open"), (io, "open")):
@@ -94,7 +95,6 @@ class ImportTrial:
         return not (
             any(_is_process_specific(call.code) for call in calls)
             or self._has_read_pid
-            or self._has_read_rank
             or self._argv.was_read
             or before != _side_effects()
         )
@@ -104,7 +104,7 @@ class ImportTrial:
             self._found.sources[spec.name] = spec.loader.path
         if self._is_in_trusted_code or not is_always_shared(spec.name):
             return load(spec)
-        has_own_settings = self._has_read_rank or self._environment != _environment()
+        has_own_settings = self._environment != _environment()
         with self._trusting():
             module = load(spec)
         if not has_own_settings:  # torch reads its settings on import
@@ -129,11 +129,12 @@ class ImportTrial:
         if not self._is_in_trusted_code and reaches_outside(event, args):
             self._finish(self._found)
 
-    def _sleep(self, real: object, seconds: float) -> None:
+    def _stop(self, *call: object) -> None:
         self._finish(self._found)
 
     def _read_variable(self, real: Any, environ: object, name: str) -> Any:
-        self._has_read_rank |= name in self._variables
+        if name in self._variables:  # it may go on to do, in native code, what only rank 0 should
+            self._finish(self._found)
         return real(environ, name)
 
     def _read_path(self, real: Any, *args: Any, **options: Any) -> Any:

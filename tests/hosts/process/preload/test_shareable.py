@@ -80,6 +80,8 @@ def test_a_library_is_judged_by_what_its_import_does(site, source):
         "import tempfile; tempfile.mkdtemp(dir='.')",
         "import atexit, os; atexit.register(os.remove, 'state')",
         "import time; time.sleep(1000)",
+        "import torch; torch.save(0, 'state')",
+        "import ctypes, os; os.environ.get('RANK') or ctypes.CDLL(None).unlink(b'state')",
     ],
 )
 def test_a_trial_changes_nothing_outside_its_process(site, source):
