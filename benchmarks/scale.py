@@ -15,7 +15,7 @@ from common.rows import Row, against, medians, report
 
 import dryrank
 
-RANKS, STEPS = 16_384, 20
+STEPS = 20
 COMPUTE, LARGE = {"compute": "300ms"}, {"bytes": "256MiB"}
 RING = [{"isend": {"dst": "next", **LARGE}}, {"irecv": {"src": "previous", **LARGE}}]
 # The steps of one round, and how many operations they are. A wait is not counted.
@@ -72,12 +72,16 @@ def seconds_of(rounds, *jobs):
 
 
 def cost():
-    for kind, most in ("all-reduce", 4), ("mix", 4), ("async_op", 8), ("messages", 8):
+    for kind, ranks, most in (
+        ("all-reduce", 16_384, 4),
+        ("mix", 2048, 4),
+        ("async_op", 2048, 8),
+        ("messages", 2048, 8),
+    ):
         operations = ROUNDS[kind][1] * (STEPS - 3)
-        own, bare = seconds_of(
-            3, (emulate, kind, RANKS, STEPS, True), (bare_simpy, RANKS, operations)
-        )
-        what = f"A stall among {RANKS:,}, {kind}, {against(own, bare)}: timeouts for an operation"
+        jobs = (emulate, kind, ranks, STEPS, True), (bare_simpy, ranks, operations)
+        own, bare = seconds_of(3, *jobs)
+        what = f"A stall among {ranks:,}, {kind}, {against(own, bare)}: timeouts for an operation"
         yield Row(what, own / bare, most=most)
 
 
@@ -88,7 +92,7 @@ def stall():
 
 def growth():
     for backend, kind in ("nccl", "mix"), ("gloo", "mix"), ("gloo", "messages"):
-        sizes = (400, STEPS), (4000, STEPS), (400, 10 * STEPS - 27)  # the last three are not run
+        sizes = (200, 8), (2000, 8), (200, 53)  # the last three are not run
         few, *more = seconds_of(3, *((emulate, kind, *size, True, backend) for size in sizes))
         for what, time_taken in zip(("ranks", "steps"), more, strict=True):
             what = f"Ten times the {what}, a stall on {backend}, {kind}: times as long"

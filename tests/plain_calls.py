@@ -31,8 +31,11 @@ class ByteOps:
         return b"".join(tensors)
 
     @staticmethod
-    def write_raw(tensor, data):
+    def write_raw(tensor, *chunks):
+        data = b"".join(chunks)
         tensor[: len(data)] = data
+
+    fill = write_raw
 
     @classmethod
     def write(cls, tensors, data):

@@ -68,14 +68,12 @@ def copier(lists: Sequence[Tensors]) -> Receiver:
 
 
 def share_copier(whole: torch.Tensor, count: int) -> Receiver:
-    tracked, room = (
-        _tracked(chunk(whole, count) if whole.requires_grad else ()),
-        whole.nbytes // count,
-    )
+    tracked = _tracked(chunk(whole, count) if whole.requires_grad else ())
+    room = whole.nbytes // count
 
     def receive(chunks: Chunks) -> None:
         _show_to_autograd(tracked)
-        if set(map(len, chunks)) != {room}:
+        if set(map(len, chunks)) - {room}:  # the members disagree
             old = cut(memory.read([whole]), [room] * count)
             chunks = tuple(
                 join([new[:room], own[len(new) :]]) for new, own in zip(chunks, old, strict=True)
