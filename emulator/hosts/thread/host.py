@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import importlib
 import os
 import sys
 import threading
@@ -66,6 +67,9 @@ class ThreadHost(SharesEngineProcess):
     process: RanksProcess
 
     def __init__(self, index: int, echo: Echo | None) -> None:
+        # The engine imports this once a turn is long. A fork that the program made at that moment
+        # would find the module locked for ever.
+        importlib.import_module("psutil")
         self.output = Output(echo)
         self.left_behind: list[str] = []  # the names of threads that could not be ended
         self.descendants = Descendants()
