@@ -5,16 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from emulator.c10d.timeouts import NO_TIMEOUT, Timeout, as_timedelta
-from emulator.c10d.works.work import leave_the_registry
+from emulator.c10d.works.work import RegisteredWork
 from emulator.client.faults.injector import DeferredCall
 from emulator.client.invocation import Invocation
 from emulator.model.operations import OpKind
 
 
-class StandInWork(dist.Work):
+class StandInWork(RegisteredWork):
     """It seems to be over until the call is really made, and from then on follows that call."""
 
     def __init__(self, call: Invocation, deferred: DeferredCall) -> None:
@@ -32,7 +31,7 @@ class StandInWork(dist.Work):
 
     def wait(self, timeout: Timeout = NO_TIMEOUT) -> bool:
         limit = as_timedelta(timeout)
-        leave_the_registry(self)
+        self.synchronize()
         if (real := self._real()) is None:
             return True
         return bool(real.wait(limit))

@@ -12,7 +12,7 @@ import torch
 from emulator.c10d.tensors.races import RaceWatcher
 from emulator.c10d.timeouts import NO_TIMEOUT, Timeout, nanoseconds
 from emulator.c10d.works.futures import FutureDriver
-from emulator.c10d.works.work import COMM_ERROR, SUCCESS, TIMEOUT, BaseWork, leave_the_registry
+from emulator.c10d.works.work import COMM_ERROR, SUCCESS, TIMEOUT, BaseWork
 from emulator.client.invocation import OBJECT_FUNCTIONS
 from emulator.client.stream_ops import StreamHandle
 from emulator.cuda.devices import Gpus
@@ -82,7 +82,7 @@ class StreamWork(BaseWork):
 
     def wait(self, timeout: Timeout = NO_TIMEOUT) -> bool:
         limit = nanoseconds(timeout)
-        leave_the_registry(self)
+        super().synchronize()
         if not self.handle.is_posted:
             return True
         if self.handle.is_async:
@@ -95,7 +95,7 @@ class StreamWork(BaseWork):
         return True
 
     def synchronize(self) -> None:
-        leave_the_registry(self)
+        super().synchronize()
         if self.handle.gpu is not None and self.handle.is_posted:
             rank = own_rank("waiting for a collective")
             rank.run(self.handle.order_current_stream(capture_site()))

@@ -26,13 +26,17 @@ _is_registering = torch._C._distributed_c10d._allow_inflight_collective_as_graph
 SUCCESS, TIMEOUT, COMM_ERROR = range(3)  # torch's WorkResult
 
 
-def leave_the_registry(work: dist.Work) -> None:
-    """Waiting undoes what `allow_inflight_collective_as_graph_input_ctx` has registered."""
-    if _is_registering():
-        dist.Work.synchronize(work)
+class RegisteredWork(dist.Work):
+    def synchronize(self) -> None:
+        """Waiting undoes what `allow_inflight_collective_as_graph_input_ctx` has registered.
+
+        From a function of any other name, pybind11 would call this override again.
+        """
+        if _is_registering():
+            super().synchronize()
 
 
-class BaseWork(dist.Work):
+class BaseWork(RegisteredWork):
     """Subclasses say how to wait. The methods are torch's."""
 
     watch: Watch | None = None
@@ -148,7 +152,7 @@ class Work(BaseWork):
             finally:
                 if handle.was_waited_for:
                     self._settle()
-        leave_the_registry(self)
+        self.synchronize()
         return True
 
     def release_tensors(self) -> None:
@@ -165,10 +169,6 @@ class Work(BaseWork):
         if handle.is_over:
             self._settle()
         return handle.is_over
-
-    def synchronize(self) -> None:
-        """There is no stream to order."""
-        leave_the_registry(self)
 
     def source_rank(self) -> int:
         if self.handle.kind is not OpKind.RECV:
