@@ -12,7 +12,7 @@ import psutil
 import torch
 import torch.distributed as dist
 from common.mix import all_gather, reduce_scatter
-from common.rows import Row, against, report
+from common.rows import Row, against, fresh, report
 
 import dryrank
 from emulator.kernel.real_time import monotonic  # a rank's own clocks are virtual
@@ -104,12 +104,18 @@ def speed():
             yield Row(what, real[name] / own, least=1)
 
 
+def memory_ratio(name, backend, device):
+    small, large = (peak_memory(name, backend, device, size) for size in (64, SIZE))
+    ratio = (large - small) / (WORLD * sum(sizes(name)))
+    assert ratio > 0.95, "the tensors themselves were not counted"
+    return ratio
+
+
 def memory():
     for name in CALLS:
         for backend, device in BACKENDS:
-            large, small = (peak_memory(name, backend, device, size) for size in (SIZE, 64))
             what = f"{name}, {backend} on {device}: times the tensors' memory"
-            yield Row(what, (large - small) / (WORLD * sum(sizes(name))), most=2)
+            yield Row(what, fresh(memory_ratio, name, backend, device), most=2)
 
 
 if __name__ == "__main__":

@@ -3,15 +3,13 @@
 Each measurement has a fresh interpreter.
 """
 
-import multiprocessing
 import resource
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import simpy
-from common.rows import Row, against, medians, report
+from common.rows import Row, against, fresh, medians, report
 
 import dryrank
 
@@ -62,13 +60,8 @@ def measure(work, *arguments):
     return time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
 
 
-def fresh(*job):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, *job).result()
-
-
 def seconds_of(rounds, *jobs):
-    return medians(rounds, *(partial(lambda job: fresh(*job)[0], job) for job in jobs))
+    return medians(rounds, *(partial(lambda job: fresh(measure, *job)[0], job) for job in jobs))
 
 
 def cost():
@@ -86,7 +79,7 @@ def cost():
 
 
 def stall():
-    seconds, peak = fresh(emulate, "all-reduce", 131_072, STEPS, True)
+    seconds, peak = fresh(measure, emulate, "all-reduce", 131_072, STEPS, True)
     yield Row(f"A stall among 131,072, in {seconds:.0f} s: MiB", peak, most=2048)
 
 
@@ -100,7 +93,7 @@ def growth():
 
 
 def memory():
-    one, three = (fresh(emulate, "all-reduce", 1000, steps)[1] for steps in (500, 1500))
+    one, three = (fresh(measure, emulate, "all-reduce", 1000, steps)[1] for steps in (500, 1500))
     yield Row(
         f"Three million operations against one, which takes {one:.0f} MiB", three / one, most=1.1
     )

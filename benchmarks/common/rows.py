@@ -1,10 +1,12 @@
 """Timing contenders side by side, and holding the ratios to their targets."""
 
 import argparse
+import multiprocessing
 import os
 import statistics
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 
@@ -26,6 +28,12 @@ def medians(rounds, *contenders):
     """They take turns, so that a busy spell of the machine hits all alike."""
     times = [[seconds(run) for run in contenders] for _ in range(rounds)]
     return [statistics.median(own) for own in zip(*times, strict=True)]
+
+
+def fresh(function, *arguments):
+    """Calls it in a new interpreter, whose memory no earlier run has used."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def against(own, other):
