@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-BLOCK = 1 << 20  # the most bytes that are open at a time
+BLOCK = 1 << 22  # the most bytes that are open at a time
 
 
 class BorrowedBuffer:

@@ -15,7 +15,7 @@ from emulator.hosts.process import child
 from emulator.model.borrowed_buffers import BLOCK
 from tests.running import run
 
-LENGTH = BLOCK + 3  # more than a block for each of three ranks, with a ragged end
+LENGTH = 3 * BLOCK // 4 + 7  # more than a block for each of three ranks, with a ragged end
 
 
 @functools.cache

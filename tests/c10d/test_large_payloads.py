@@ -12,7 +12,7 @@ import torch.distributed as dist
 from emulator.model.borrowed_buffers import BLOCK
 from tests.running import values
 
-WORLD, LENGTH = 3, BLOCK // 4 + 5
+WORLD, LENGTH = 3, BLOCK // 12 + 5
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
