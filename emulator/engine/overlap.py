@@ -23,11 +23,10 @@ _FIRST_DELAY, _LATER_DELAY = 0.015, 0.003
 
 def spare_cores(world: World) -> int:
     """There are none if a fault or a choice could come between a ready rank and its turn."""
-    can_start_early = world.ranks and all(
-        isinstance(rank.host, StartsEarly) for rank in world.ranks
-    )
     if sys.platform != "linux" or world.trace.faults or not world.choices.is_plain:
         return 0
+    ranks = world.ranks  # none yet, if the program spawns them
+    can_start_early = ranks and all(isinstance(rank.host, StartsEarly) for rank in ranks)
     return len(os.sched_getaffinity(0)) - 1 if can_start_early else 0
 
 
@@ -48,9 +47,8 @@ class Overlap:
             if task in self.early_replies or not self._is_reply_certain(task):
                 continue
             if isinstance(task.host, StartsEarly) and not self._shares_memory(task):
-                reply = Reply(
-                    world.now, UNKNOWN_HORIZON, tuple(task.completions or ()), task.result
-                )
+                completions = tuple(task.completions or ())
+                reply = Reply(world.now, UNKNOWN_HORIZON, completions, task.result)
                 if task.host.start_early(reply, len(task.tasks)):
                     self.early_replies[task] = reply
 

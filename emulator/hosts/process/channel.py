@@ -68,11 +68,8 @@ def _encode(message: object) -> list[_Part]:
     _HEADER.pack_into(data := file.getbuffer(), 0, file.tell() - _HEADER.size, len(shared))
     parts, latest = [_Part(data)], None
     for view, segment in shared.values():
-        span = _SPAN.pack(
-            segment.offset_of(view), len(view), 0 if segment is latest else len(segment)
-        )
-        parts.append(_Part(span, None if segment is latest else segment))
-        latest = segment
+        new, latest = None if segment is latest else segment, segment
+        parts.append(_Part(_SPAN.pack(segment.offset_of(view), len(view), len(new or b"")), new))
     return parts
 
 
@@ -98,7 +95,9 @@ class Channel:
                 self._unsent.popleft()
                 if count < len(data):
                     self._unsent.appendleft(_Part(data[count:]))
-        except ConnectionError:
+        except BlockingIOError:
+            raise
+        except BaseException:  # a signal handler's too, after which a part must not go twice
             self._unsent.clear()
             raise
 
