@@ -6,6 +6,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterable
 from time import sleep
+from typing import Any
 
 from emulator.comm.protocol import ThreadStarted
 from emulator.kernel.real_time import monotonic
@@ -85,9 +86,14 @@ class Activity:
             maps = process.memory_maps(grouped=False)
             if any(mapping.perms == "rw-s" and mapping.path != own_file for mapping in maps):
                 return True
-            before = process.cpu_times()
-            sleep(_SAMPLE)
-            after = process.cpu_times()
-            in_kernel = after.system - before.system
-            return in_kernel > _SHARE_IN_THE_KERNEL * (in_kernel + after.user - before.user)
+            # Twice, since a turn that ends early in a sample leaves it little but a system call.
+            return all(_is_often_in_the_kernel(process.cpu_times) for _ in range(2))
         return False
+
+
+def _is_often_in_the_kernel(cpu_times: Callable[[], Any]) -> bool:
+    before = cpu_times()
+    sleep(_SAMPLE)
+    after = cpu_times()
+    in_kernel = after.system - before.system
+    return bool(in_kernel > _SHARE_IN_THE_KERNEL * (in_kernel + after.user - before.user))
