@@ -123,8 +123,8 @@ class LazyGroup(GroupClient):
             return
         whole, needed = self._whole_group(gpu), list[Communicator]()
         messages = [call for call in calls if call.is_message]
-        is_collective, is_new = len(messages) < len(calls), whole not in connections.made
-        if is_new and (yield from connect([whole], is_in_a_collective=is_collective)):
+        is_collective = len(messages) < len(calls)
+        if (yield from connect([whole], is_in_a_collective=is_collective)):
             connections.made += (rings_of(whole),)  # no member has left its call in between
         if is_collective and self.settings.connects_rings_late and self.size > 1:
             needed.append(rings_of(whole))

@@ -76,7 +76,7 @@ def note_missing_gpus(trace: Trace) -> None:
     for rank, end in (*trace.ends.items(), (PARENT, trace.parent)):
         if end is None or (error := end.error or (end.wait and end.wait.site.handling)) is None:
             continue
-        if error.type.startswith("SIG"):  # it has no message of a library's
+        if error.is_signal:  # it has no message of a library's
             continue
         if any(message in text for message in injected for text in (error.message, *error.causes)):
             continue

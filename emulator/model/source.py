@@ -56,6 +56,11 @@ class ErrorInfo(NamedTuple):
     def site(self) -> CallSite:
         return CallSite(self.frames, thread=self.thread)
 
+    @property
+    def is_signal(self) -> bool:
+        """A program's own exception may have such a name too, but has a traceback."""
+        return self.traceback is None and self.type in signal.Signals.__members__
+
     @classmethod
     def of_signal(cls, number: int, frames: tuple[Frame, ...] = ()) -> ErrorInfo:
         name = next((each.name for each in signal.Signals if each == number), f"signal {number}")
@@ -70,7 +75,7 @@ def exit_code_of(error: ErrorInfo | None) -> int:
     """Returns the exit code of a process that has ended with this error, or its negated signal."""
     if error is None:
         return 0
-    if error.type in signal.Signals.__members__:
+    if error.is_signal:
         return -signal.Signals[error.type]
     find = {"Exit": re.search, "SystemExit": re.fullmatch}.get(error.type)
     status = find and find(r"-?\d+", error.message)
@@ -113,7 +118,6 @@ class Origin(enum.Enum):
 
 
 _PACKAGES = re.compile(r"^(.*/)?(site|dist)-packages/")
-_INSTALLED = re.compile(r"(?:^|/)(?:site|dist)-packages/([^/]+)")
 _STDLIB = f"{Path(os.__file__).parent}/"
 _OWN = tuple(f"{Path(__file__).parents[2] / name}/" for name in ("dryrank", "emulator", "hwmode"))
 
@@ -128,8 +132,8 @@ def origin(file: str) -> Origin:
         return Origin.DRYRANK
     if "/torch/testing/_internal/" in path:
         return Origin.LIBRARY  # torch's test helpers call torch as any program does
-    if installed := _INSTALLED.search(path):
-        return Origin.TORCH if installed[1] == "torch" else Origin.LIBRARY
+    if (installed := within_packages(path)) != path:
+        return Origin.TORCH if installed.startswith("torch/") else Origin.LIBRARY
     if path.startswith(("<frozen ", _STDLIB)):
         return Origin.STDLIB
     # A torch that was built in place lives outside site-packages.

@@ -255,7 +255,7 @@ class Rank(Client, RankBase):
         return self._horizon == protocol.UNKNOWN_HORIZON
 
     def _await_horizon(self) -> int:
-        if self._horizon == protocol.UNKNOWN_HORIZON:
+        if self.has_started_early:
             self._horizon = self.main.ask(self.line, protocol.AskHorizon()).horizon
             self.main.is_parked = False
         return self._horizon

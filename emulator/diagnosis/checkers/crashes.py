@@ -42,7 +42,7 @@ def ending(error: ErrorInfo) -> str:
         return "ran out of GPU memory"
     if error.traceback:
         return f"raised {summary(error)}"
-    if error.type.startswith("SIG"):
+    if error.is_signal:
         return f"died of {error.type}"
     if error.type == "Exit":
         return f"ended with {error.message}"

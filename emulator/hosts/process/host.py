@@ -213,6 +213,9 @@ class ProcessHost:
 
     def _kill(self) -> int:
         self.send_kill()
+        return self._reap()
+
+    def _reap(self) -> int:
         child, self.child = self.child, None
         return child.reap() if child else 0
 

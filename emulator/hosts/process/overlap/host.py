@@ -95,8 +95,7 @@ class OverlappingHost(ProcessHost, StartsEarly):
         if not self._is_early:
             super()._read_output()
 
-    def _kill(self) -> int:
-        self.send_kill()
+    def _reap(self) -> int:
         if self._tracer is not None:
             self._tracer.close()
-        return super()._kill()
+        return super()._reap()
