@@ -17,6 +17,7 @@ from emulator.engine.progress import SilenceMonitor
 from emulator.engine.turns import Turns
 from emulator.kernel.hand_over import HandOver
 from emulator.kernel.tasks import Steps
+from emulator.model import segments
 from emulator.model.job import Job
 from emulator.model.source import CallSite
 from emulator.model.trace.waits import PARENT, NoProgress, RankEnd, RankLocations, Status
@@ -89,15 +90,18 @@ class MainLoop(abc.ABC):
         self._world.kill(rank)
 
     def _run_turns(self) -> None:
-        turns = self._turns
-        while (rank := self._next_rank()) is not None:
-            if self._has_thread_ranks and not self._needs_main_thread():
-                # The ranks' threads call `_pass_turn` for as long as they can.
-                self._hand_over.supervise(partial(turns.begin, rank), turns.is_late, CHECK_INTERVAL)
-            else:
-                self._unstarted.discard(rank)
-                turns.begin(rank)
-            self._finish_turn()
+        try:
+            while (rank := self._next_rank()) is not None:
+                if self._has_thread_ranks and not self._needs_main_thread():
+                    # The ranks' threads call `_pass_turn` for as long as they can.
+                    begin = partial(self._turns.begin, rank)
+                    self._hand_over.supervise(begin, self._turns.is_late, CHECK_INTERVAL)
+                else:
+                    self._unstarted.discard(rank)
+                    self._turns.begin(rank)
+                self._finish_turn()
+        finally:
+            segments.forget_all()
 
     def _pass_turn(self) -> bool:
         """On the running rank's own thread, which has just made a request."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from emulator.comm.protocol import ThreadStarted
 from emulator.kernel.real_time import monotonic
+from emulator.model import segments
 from emulator.model.source import ENTRY_FUNCTION, Frame, Origin, origin
 
 # A change of fewer processor seconds than this is only the cost of measuring.
@@ -84,7 +85,8 @@ class Activity:
             if not hasattr(process, "memory_maps"):  # as on macOS
                 return True
             maps = process.memory_maps(grouped=False)
-            if any(mapping.perms == "rw-s" and mapping.path != own_file for mapping in maps):
+            own = own_file, segments.PATH
+            if any(it.perms == "rw-s" and not it.path.startswith(own) for it in maps):
                 return True
             # Twice, since a turn that ends early in a sample leaves it little but a system call.
             return all(_is_often_in_the_kernel(process.cpu_times) for _ in range(2))

@@ -19,7 +19,7 @@ Array = NDArray[Any]
 
 _MAX_SEGMENT = 1 << 20
 SMALL = 2048  # the most bytes for `all_reduce_small`
-_IN_CACHE = 1 << 18  # bytes that stay in the processor's cache from one hop to the next
+IN_CACHE = 1 << 18  # bytes that stay in the processor's cache from one hop to the next
 
 # Each takes the member's own values, then those that it was sent. MIN and MAX keep their own
 # unless the comparison holds, as C++ does: that settles NaN and the sign of zero.
@@ -140,7 +140,7 @@ def _open_blocks(buffers: Sequence[BorrowedBuffer], span: slice) -> list[Array]:
 def _reduce_block(ring: Sequence[tuple[Signature, Array]]) -> Iterator[memoryview]:
     (_, first), *hops = ring
     writable = [block for _, block in ring if block.flags.writeable]
-    for piece in pieces(slice(0, len(first)), _IN_CACHE):
+    for piece in pieces(slice(0, len(first)), IN_CACHE):
         values = first[piece]
         for signature, block in hops:
             dtype = numpy_dtype(signature.dtype)

@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emulator.backends.gloo.ring import Array
+from emulator.backends.gloo.ring import IN_CACHE, Array
 from emulator.backends.ucc import arithmetic, knomial
-from emulator.model.chunks import Chunk
+from emulator.model import chunks
+from emulator.model.borrowed_buffers import pieces
 from emulator.model.operations import OpKind, Signature
 from emulator.model.tensors import itemsize
 
@@ -48,7 +49,7 @@ class Side:
     position: int
     size: int
     signature: Signature
-    parts: Sequence[Chunk] | None  # None in a run without data
+    parts: Sequence[chunks.Chunk] | None  # None in a run without data
     reduce_op: str
     can_reduce: bool
 
@@ -62,9 +63,13 @@ class Side:
         """Without data, a buffer takes no memory and can't be written."""
         if self.parts is None:
             return np.broadcast_to(np.uint8(0), nbytes)
-        return np.zeros(nbytes, np.uint8)
+        (buffer := np.frombuffer(chunks.allocate(nbytes), np.uint8)).fill(0)
+        return buffer
 
     def input(self, nbytes: int, index: int = 0) -> Array:
+        """Uses the part up."""
+        if self.parts and len(self.parts[index]) == nbytes:
+            return np.frombuffer(chunks.writable(self.parts[index]), np.uint8)
         buffer = self.empty(nbytes)
         if self.parts:
             data = np.frombuffer(self.parts[index], np.uint8)[:nbytes]
@@ -85,8 +90,9 @@ class Side:
         factor = 1 / self.size if is_first and self.reduce_op == "AVG" else None
         if factor and len(sources) == 1:  # the library adds it to itself, which can overflow
             sources, factor = [*sources, *sources], factor / 2
-        if self.parts is not None:
-            target[:] = arithmetic.reduce(sources, self.signature.dtype, self.reduce_op, factor)
+        for piece in pieces(slice(0, len(target)), IN_CACHE) if self.parts is not None else ():
+            values = [source[piece] for source in sources]
+            target[piece] = arithmetic.reduce(values, self.signature.dtype, self.reduce_op, factor)
 
     def join(self, buffers: Sequence[Array]) -> Array:
         if self.parts is None:

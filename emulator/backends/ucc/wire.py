@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from emulator.backends.gloo.ring import Array
 from emulator.backends.ucc.algorithms import Algorithm, CannotReduce, Round, Side, Steps
-from emulator.model.chunks import Chunks, copy_of
+from emulator.model.chunks import Chunks, finished
 
 T = TypeVar("T")
 
@@ -73,14 +73,14 @@ class Wire(Generic[T]):
 
     def start(self, task: Task[T]) -> list[Task[T]]:
         """Runs all that can go on, and returns the tasks that have finished."""
-        finished = []
+        ended = []
         self._runnable.append(task)
         while self._runnable:
             if (round_ := self._next_round(task := self._runnable.popleft())) is None:
-                finished.append(task)
+                ended.append(task)
             else:
                 self._post(task, round_)
-        return finished
+        return ended
 
     def _next_round(self, task: Task[T]) -> Round | None:
         try:
@@ -92,7 +92,7 @@ class Wire(Generic[T]):
             return None
         except StopIteration as end:
             if task.side.parts is not None:
-                task.result = tuple(copy_of([part.data], len(part)) for part in end.value)
+                task.result = tuple(finished(part.data) for part in end.value)
             return None
 
     def _post(self, task: Task[T], round_: Round) -> None:

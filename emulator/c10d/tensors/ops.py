@@ -32,7 +32,7 @@ read_raw, write_raw = memory.read_raw, memory.write_raw
 
 
 class unobserved:
-    """A generator would take three times as long, on every call."""
+    """A class, since `contextmanager` would add a generator to every call."""
 
     def __enter__(self) -> None:
         self._functions = torch._C.DisableTorchFunction()

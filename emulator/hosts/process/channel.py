@@ -1,4 +1,7 @@
-"""Pickled messages over a socket. A large chunk goes as the descriptor of its shared memory."""
+"""Pickled messages over a socket. A large chunk goes as the descriptor of its shared memory.
+
+The sender keeps its lease on that memory until a later message says that the receiver is done.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ import copyreg
 import errno
 import functools
 import io
+import itertools
 import os
 import pickle
 import select
@@ -14,22 +18,24 @@ import struct
 from collections import deque
 from collections.abc import Iterator
 from socket import MSG_CTRUNC, recv_fds, send_fds, socket  # which a program may replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from emulator.model.chunks import Chunk, Segment, from_descriptor
+from emulator.model import segments
+from emulator.model.borrowed_buffers import BLOCK, pieces
+from emulator.model.chunks import Chunk
 from emulator.model.operations import Signature
 from emulator.model.source import CallSite
 
-_HEADER = struct.Struct("!QI")  # the pickle's length, and how many spans follow it
-# A start and a length, in the latest segment. A new one comes as a descriptor, or as so many bytes.
-_SPAN = struct.Struct("!QQQ")
+_HEADER = struct.Struct("!QII")  # the pickle's length; how many ended leases and spans follow it
+_NUMBER = struct.Struct("!Q")
+_SPAN = struct.Struct("!QQQ")  # a lease's number, a start and a length
 _SMALL = 1 << 16
 _MOST_CACHED = 4096
 
 
 class _Part(NamedTuple):
     data: bytes | memoryview
-    segment: Segment | None = None
+    shared: memoryview | None = None  # what the span in `data` describes
 
 
 _pickles: dict[int, tuple[object, bytes]] = {}  # by id, with the object that keeps the id its own
@@ -52,25 +58,30 @@ def _load_once(data: bytes) -> object:
 _REPEATED = dict.fromkeys((CallSite, Signature), _reduce_once)
 
 
-def _encode(message: object) -> list[_Part]:
-    shared: dict[pickle.PickleBuffer, tuple[memoryview, Segment]] = {}
+def _pickled(message: object) -> tuple[io.BytesIO, list[memoryview]]:
+    """Leaves room for the header, and leaves out the views of shared memory."""
+    shared: dict[pickle.PickleBuffer, memoryview] = {}
 
     def reduce_view(view: memoryview) -> tuple[Any, ...]:
-        if len(view) < _SMALL or not isinstance(view.obj, Segment):
+        if len(view) < _SMALL or segments.lease_of(view) is None:
             return bytes, (view.tobytes(),)
-        shared[buffer := pickle.PickleBuffer(view)] = view, view.obj
+        shared[buffer := pickle.PickleBuffer(view)] = view
         return memoryview, (buffer,)
 
     (file := io.BytesIO()).seek(_HEADER.size)
     pickler = pickle.Pickler(file, 5, buffer_callback=lambda buffer: buffer not in shared)
     pickler.dispatch_table = {**copyreg.dispatch_table, **_REPEATED, memoryview: reduce_view}
     pickler.dump(message)
-    _HEADER.pack_into(data := file.getbuffer(), 0, file.tell() - _HEADER.size, len(shared))
-    parts, latest = [_Part(data)], None
-    for view, segment in shared.values():
-        new, latest = None if segment is latest else segment, segment
-        parts.append(_Part(_SPAN.pack(segment.offset_of(view), len(view), len(new or b"")), new))
-    return parts
+    return file, list(shared.values())
+
+
+def _lease_of(view: memoryview) -> segments.Lease:
+    return cast(segments.Lease, segments.lease_of(view))
+
+
+def _read_file(fd: int, start: int, length: int) -> bytes:
+    spans = pieces(slice(start, start + length), BLOCK)
+    return b"".join(os.pread(fd, span.stop - span.start, span.start) for span in spans)
 
 
 class Channel:
@@ -82,16 +93,33 @@ class Channel:
         self._poller = select.poll()
         self._poller.register(fd, select.POLLIN)
         self._unsent: deque[_Part] = deque()
+        self._numbers = itertools.count()
+        self._lent: dict[int, memoryview] = {}  # by the lease's number
+        self._ended: deque[int] = deque()  # the other end's leases, of which it is yet to hear
 
     def send(self, message: object) -> None:
-        self._unsent += _encode(message)
+        file, shared = _pickled(message)
+        length, ended = file.tell() - _HEADER.size, len(self._ended)
+        for _ in range(ended):
+            file.write(_NUMBER.pack(self._ended.popleft()))
+        _HEADER.pack_into(data := file.getbuffer(), 0, length, ended, len(shared))
+        self._unsent += [_Part(data), *map(self._lend, shared)]
         self._flush()
+
+    def _lend(self, view: memoryview) -> _Part:
+        self._lent[number := next(self._numbers)] = view
+        return _Part(_SPAN.pack(number, _lease_of(view).offset_of(view), len(view)), view)
+
+    def forget_leases(self) -> None:
+        """For a process that has no further use for shared memory."""
+        segments.forget_all()
+        self._lent.clear()
 
     def _flush(self) -> None:
         try:
             while self._unsent:
-                data, segment = self._unsent[0]
-                count = os.write(self.fd, data) if segment is None else self._attach(data, segment)
+                data, shared = self._unsent[0]
+                count = os.write(self.fd, data) if shared is None else self._attach(data, shared)
                 self._unsent.popleft()
                 if count < len(data):
                     self._unsent.appendleft(_Part(data[count:]))
@@ -101,14 +129,15 @@ class Channel:
             self._unsent.clear()
             raise
 
-    def _attach(self, span: bytes | memoryview, segment: Segment) -> int:
+    def _attach(self, span: bytes | memoryview, shared: memoryview) -> int:
+        """If the descriptor cannot go with the span, the bytes follow it."""
         try:
             with self._as_socket() as connection:
-                return send_fds(connection, [span], [segment.fd])
+                return send_fds(connection, [span], [_lease_of(shared).segment.fd])
         except OSError as error:
             if error.errno != errno.ETOOMANYREFS:  # the user has too many on their way
                 raise
-        self._unsent.insert(1, _Part(memoryview(segment)))
+        self._unsent.insert(1, _Part(shared))
         return 0
 
     @contextlib.contextmanager
@@ -126,23 +155,30 @@ class Channel:
 
     def receive(self) -> Any:
         """Raises EOFError or ConnectionError once the other end is closed."""
-        length, spans = _HEADER.unpack(self._read(_HEADER.size))
-        body = self._read(length)
-        return pickle.loads(body, buffers=list(self._read_spans(spans)) if spans else ())
+        length, ended, spans = _HEADER.unpack(self._read(_HEADER.size))
+        body = self._read(length + ended * _NUMBER.size)
+        for (number,) in _NUMBER.iter_unpack(body[length:]):
+            self._lent.pop(number, None)
+        return pickle.loads(body, buffers=[self._read_span() for _ in range(spans)])
 
-    def _read_spans(self, count: int) -> Iterator[Chunk]:
-        segment: Chunk = b""
+    def _read_span(self) -> Chunk:
         with self._as_socket() as connection:
-            for _ in range(count):
-                if not connection.getblocking():
-                    self._poller.poll()
-                data, fds, flags, _ = recv_fds(connection, _SPAN.size, 1)
-                if flags & MSG_CTRUNC:
-                    raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-                start, length, size = _SPAN.unpack(data + self._read(_SPAN.size - len(data)))
-                if size:
-                    segment = from_descriptor(fds[0]) if fds else bytes(self._read(size))
-                yield memoryview(segment)[start : start + length]
+            if not connection.getblocking():
+                self._poller.poll()
+            data, fds, flags, _ = recv_fds(connection, _SPAN.size, 1)
+        if flags & MSG_CTRUNC:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        try:
+            number, start, length = _SPAN.unpack(data + self._read(_SPAN.size - len(data)))
+            on_end = functools.partial(self._ended.append, number)
+            if fds and (whole := segments.borrow(fds[0], on_end)):
+                return whole[start : start + length].toreadonly()
+            copy = _read_file(fds[0], start, length) if fds else bytes(self._read(length))
+            on_end()
+            return copy
+        finally:
+            for fd in fds:
+                os.close(fd)
 
     def _read(self, length: int) -> bytearray:
         data = bytearray(length)
@@ -164,6 +200,7 @@ class Channel:
     def close(self) -> None:
         if self.fd != -1:
             os.close(self.detach())
+        self._lent.clear()
 
 
 class ChannelToRank(Channel):

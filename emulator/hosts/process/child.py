@@ -145,6 +145,7 @@ class PipeConnection:
         if any(imported := RankImports.since(self._initial_module_count)):
             self.tell(imported)
         self._coverage.save()
+        self._channel.forget_leases()
         self._has_exited, self._window, self._borrowed_memory = True, None, memoryview(b"")
         return exit_message._replace(value=value)
 

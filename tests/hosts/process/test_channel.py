@@ -7,7 +7,7 @@ import pytest
 
 from emulator.hosts.process import channel
 from emulator.hosts.process.channel import Channel, ChannelToRank
-from emulator.model import chunks
+from emulator.model import chunks, segments
 
 LONG = bytes(range(256)) * 20_000
 
@@ -19,6 +19,16 @@ def ends():
     yield pair
     for end in pair:
         end.close()
+    segments.forget_all()
+
+
+def segment_of(chunk):
+    return segments.lease_of(chunk).segment
+
+
+needs_shared_memory = pytest.mark.skipif(
+    not hasattr(os, "memfd_create"), reason="there is no shared memory"
+)
 
 
 def test_the_engine_does_not_wait_for_a_rank_to_read_and_loses_nothing(ends):
@@ -41,7 +51,7 @@ def test_a_rank_that_dies_with_a_reply_half_sent_is_noticed(ends):
         engine.receive()
 
 
-@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="there is no shared memory")
+@needs_shared_memory
 def test_large_chunks_go_back_and_forth_uncopied_and_leave_no_descriptor(ends):
     engine, rank = ends
     before = len(os.listdir("/dev/fd"))
@@ -51,16 +61,54 @@ def test_large_chunks_go_back_and_forth_uncopied_and_leave_no_descriptor(ends):
     engine.send(engine.receive())
     back = rank.receive()
     assert back == sent
-    assert back[0].obj is back[1].obj
-    assert os.path.sameopenfile(back[3].obj.fd, other.obj.fd)
+    assert [segment_of(back[at]) for at in (0, 1, 3)] == [*map(segment_of, (whole, whole, other))]
     del whole, other, sent, back
+    engine.forget_leases(), rank.forget_leases()
     assert len(os.listdir("/dev/fd")) == before
+
+
+@needs_shared_memory
+def test_memory_is_used_again_once_the_receiver_is_done_with_it_and_not_before(ends):
+    def exchange(data):
+        rank.send(chunks.copy_of([data], len(data)))
+        received = engine.receive()
+        engine.send("next"), rank.receive()
+        return received
+
+    engine, rank = ends
+    first = exchange(LONG)[5:]
+    second, memory = exchange(LONG[::-1]), segment_of(first)
+    assert (first, second) == (LONG[5:], LONG[::-1])
+    del first
+    engine.send("next"), rank.receive()
+    assert segment_of(exchange(LONG[:-9])) is memory
+
+
+@needs_shared_memory
+def test_a_fork_leaves_its_parents_memory_alone(ends):
+    held = chunks.copy_of([LONG], len(LONG))
+    spare = segment_of(chunks.copy_of([LONG], len(LONG)))
+    if not (pid := os.fork()):
+        del held
+        os._exit(len([chunks.copy_of([LONG[::-1]], len(LONG)) for _ in range(2)]))
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 2
+    assert held == spare[: len(LONG)] == LONG
+
+
+@needs_shared_memory
+def test_only_so_much_memory_is_kept_for_later(ends, monkeypatch):
+    monkeypatch.setattr(segments, "_MOST_SPARE_BYTES", 2 << 20)
+    used = [chunks.copy_of([LONG[: 1 << 20]], 1 << 20) for _ in range(5)]
+    memory = list(map(segment_of, used))
+    used.clear()
+    assert sum(os.fstat(segment.fd).st_size for segment in memory) == 2 << 20
 
 
 def test_chunks_are_copied_once_they_would_take_too_many_descriptors(ends, monkeypatch):
     engine, rank = ends
     rank.send([chunks.copy_of([LONG], len(LONG)) for _ in range(3)])
-    monkeypatch.setattr(chunks.resource, "getrlimit", lambda _: (8, 8))
+    rank.forget_leases()
+    monkeypatch.setattr(segments.resource, "getrlimit", lambda _: (8, 8))
     before = len(os.listdir("/dev/fd"))
     held = [*engine.receive(), chunks.copy_of([LONG], len(LONG))]
     assert held == [LONG] * 4

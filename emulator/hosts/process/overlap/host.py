@@ -13,10 +13,10 @@ from emulator.hosts.process.coverage_data import is_measured
 from emulator.hosts.process.host import ProcessHost, rank_file
 from emulator.hosts.process.overlap import system_calls
 from emulator.hosts.process.overlap.tracer import Tracer
-from emulator.model.chunks import SEGMENT_NAME
+from emulator.model import segments
 from emulator.runtime.output import STREAMS, Echo
 
-_SEGMENT = f"/memfd:{SEGMENT_NAME} (deleted)"
+_SEGMENT = f"{segments.PATH} (deleted)"
 _SYSTEM_FILES = "/usr/lib"  # such as glibc's table of encodings
 
 

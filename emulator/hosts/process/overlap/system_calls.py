@@ -31,6 +31,7 @@ _ON_A_DESCRIPTOR = {  # which is the first argument
     "close": (3, 57),
     "fcntl": (72, 25),
     "fstat": (5, 80),
+    "ftruncate": (77, 46),
     "getsockname": (51, 204),
     "getsockopt": (55, 209),
     "ioctl": (16, 29),
