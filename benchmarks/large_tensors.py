@@ -64,8 +64,8 @@ def real_gloo():
         return {name: float(Path(folder, f"{name}.0").read_text()) for name in CALLS}
 
 
-def emulated(name, backend, device, size=SIZE):
-    result = dryrank.run(work, WORLD, backend, args=(name, device, size))
+def emulated(name, backend, device, size=SIZE, isolation="process"):
+    result = dryrank.run(work, WORLD, backend, args=(name, device, size), isolation=isolation)
     assert result.outcome == "ok", result
     return result.values[0]
 
@@ -102,6 +102,9 @@ def speed():
             own = emulated(name, backend, device)
             what = f"{name}, {backend} on {device}, {against(own, real[name])}: times as fast"
             yield Row(what, real[name] / own, least=1)
+        own = emulated(name, "gloo", "cpu", isolation="thread")
+        what = f"{name}, gloo on threads, {against(own, real[name])}: times as fast"
+        yield Row(what, real[name] / own, least=1)
 
 
 def memory_ratio(name, backend, device):

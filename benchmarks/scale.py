@@ -85,7 +85,7 @@ def stall():
 
 def growth():
     for backend, kind in ("nccl", "mix"), ("gloo", "mix"), ("gloo", "messages"):
-        sizes = (200, 8), (2000, 8), (200, 53)  # the last three are not run
+        sizes = (1600, 8), (16_000, 8), (1600, 53)  # the last three are not run
         few, *more = seconds_of(3, *((emulate, kind, *size, True, backend) for size in sizes))
         for what, time_taken in zip(("ranks", "steps"), more, strict=True):
             what = f"Ten times the {what}, a stall on {backend}, {kind}: times as long"

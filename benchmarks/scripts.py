@@ -12,9 +12,9 @@ DRYRANK = "dryrank", "run"
 TORCHRUN = "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
 
 
-def launch(launcher, world, script):
+def launch(launcher, world, script, *arguments):
     command = [sys.executable, "-m", *launcher, f"--nproc-per-node={world}", PROGRAMS / script]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run([*command, *arguments], capture_output=True, text=True)
     assert (done.returncode, done.stdout.count("total")) == (0, world), done.stderr
 
 
@@ -24,6 +24,13 @@ def training():
         own, real = medians(1, *ways)
         what = f"DDP on {world} ranks, {against(own, real)}: times as fast as torchrun"
         yield Row(what, real / own, least=1)
+
+
+def small_training():
+    ways = (partial(launch, each, 4, "ddp_training.py", "--small") for each in (DRYRANK, TORCHRUN))
+    own, real = medians(3, *ways)
+    what = f"A small DDP script, {against(own, real)}: times as fast as torchrun"
+    yield Row(what, real / own, least=1.8)
 
 
 def tiny_script():
@@ -36,4 +43,4 @@ def tiny_script():
 
 
 if __name__ == "__main__":
-    report(training, tiny_script)
+    report(training, small_training, tiny_script)

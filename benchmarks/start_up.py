@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -39,11 +40,12 @@ def marked_test(**variables):
 
 
 def marked_tests():
-    gloo, forked, reused = medians(
-        3, spawned_gloo, marked_test, lambda: marked_test(DRYRANK_FORK="0")
-    )
+    settings = {}, {"DRYRANK_FORK": "0"}, {"ISOLATION": "thread"}
+    ways = (partial(marked_test, **variables) for variables in settings)
+    gloo, forked, reused, threads = medians(3, spawned_gloo, *ways)
     yield Row(f"By default, {against(forked, gloo)}: times as fast", gloo / forked, least=80)
     yield Row(f"With no fork, {against(reused, gloo)}: times as fast", gloo / reused, least=30)
+    yield Row(f"On threads, {against(threads, gloo)}: times as fast", gloo / threads, least=300)
 
 
 def bare_forks():

@@ -1,10 +1,12 @@
-"""A DDP script that spends most of its time in forward and backward passes."""
+"""A DDP script that spends most of its time in forward and backward passes, unless `--small`."""
+
+import sys
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-STEPS, BATCH, LENGTH, WIDTH = 30, 8, 128, 256
+STEPS, BATCH, LENGTH, WIDTH = (5, 2, 8, 16) if "--small" in sys.argv else (30, 8, 128, 256)
 
 dist.init_process_group("gloo")
 torch.manual_seed(dist.get_rank())
