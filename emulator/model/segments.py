@@ -23,15 +23,16 @@ _NAME = "dryrank-chunk"
 PATH = f"/memfd:{_NAME}"  # as /proc names a segment
 _SHARE_OF_DESCRIPTORS = 8  # a segment takes two, so the program keeps three quarters
 _MOST_MAPPED = 256
-_MOST_SPARE_BYTES = 256 << 20
+_MOST_SPARE_BYTES, _MOST_MAPPED_BYTES = 256 << 20, 768 << 20
 
 
 class Segment(mmap.mmap):
     fd = -1
 
     def __del__(self) -> None:
-        if self.fd != -1:
-            os.close(self.fd)
+        fd, self.fd = self.fd, -1
+        if fd != -1:
+            os.close(fd)
 
 
 class Lease:
@@ -84,7 +85,16 @@ class _Pool:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _SHARE_OF_DESCRIPTORS
         while self.mapped and (len(self.mapped) >= _MOST_MAPPED or len(_open) >= most):
             self.mapped.popitem(last=False)
+        while len(_open) >= most and self._free_a_spare():
+            pass
         return len(_open) < most
+
+    def _free_a_spare(self) -> bool:
+        with contextlib.suppress(IndexError):
+            oldest = self.spare.pop(0)  # the name keeps its descriptor open
+            os.ftruncate(oldest.fd, 0)  # frees its pages, whoever has it mapped
+            return True
+        return False
 
     def map(self, fd: int) -> Segment | None:
         """Leaves the descriptor to the caller."""
@@ -96,13 +106,17 @@ class _Pool:
             segment.fd = os.dup(fd)
             _open.add(segment)
         self.mapped[inode] = segment
+        # The owner of an idle one may have been killed, and then only this would keep its pages.
+        while sum(map(len, list(self.mapped.values()))) > _MOST_MAPPED_BYTES:
+            self.mapped.popitem(last=False)
         return segment
 
     def take(self, size: int) -> Segment | None:
         for segment in self.spare[::-1]:
             if len(segment) == size:
-                self.spare.remove(segment)
-                return segment
+                with contextlib.suppress(ValueError):  # a finalizer may have freed it meanwhile
+                    self.spare.remove(segment)
+                    return segment
         fd = os.memfd_create(_NAME)
         try:
             os.ftruncate(fd, size)
@@ -111,11 +125,11 @@ class _Pool:
             os.close(fd)
 
     def give_back(self, segment: Segment) -> None:
-        if self is not _pool:
+        if self is not _pool or segment not in _open:  # the collector may be closing it too
             return
         self.spare.append(segment)
         while sum(map(len, self.spare)) > _MOST_SPARE_BYTES:
-            os.ftruncate(self.spare.pop(0).fd, 0)  # frees its pages, whoever has it mapped
+            self._free_a_spare()
 
 
 _pool = _Pool()
@@ -136,6 +150,10 @@ def borrow(fd: int, on_end: Callable[[], object]) -> memoryview | None:
         if (segment := _pool.map(fd)) is not None:
             return _lease(segment, on_end)
     return None
+
+
+def unmap_idle() -> None:
+    _pool.mapped.clear()
 
 
 def forget_all() -> None:

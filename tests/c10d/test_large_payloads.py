@@ -1,14 +1,17 @@
 """Payloads that are large enough for shared memory arrive as small ones do."""
 
 import contextlib
+import gc
 import os
 import resource
+import sys
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from emulator.model import segments
 from emulator.model.borrowed_buffers import BLOCK
 from tests.running import values
 
@@ -61,3 +64,18 @@ def test_a_program_may_forbid_sockets_and_leave_few_descriptors():
         return large.unique().tolist()
 
     assert values(program, isolation="process") == [[4.0]] * 2
+
+
+def open_segments():
+    links = (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd"))
+    return sum(segments.PATH in link for link in links)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="there is no shared memory")
+def test_a_run_leaves_no_shared_memory(isolation):
+    def program(rank):
+        dist.all_reduce(torch.ones(LENGTH), async_op=True).wait()
+
+    values(program, isolation=isolation)
+    gc.collect()
+    assert open_segments() == 0

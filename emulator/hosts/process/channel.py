@@ -5,6 +5,7 @@ The sender keeps its lease on that memory until a later message says that the re
 
 from __future__ import annotations
 
+import array
 import contextlib
 import copyreg
 import errno
@@ -17,7 +18,7 @@ import select
 import struct
 from collections import deque
 from collections.abc import Iterator
-from socket import MSG_CTRUNC, recv_fds, send_fds, socket  # which a program may replace
+from socket import MSG_CTRUNC, SCM_RIGHTS, SOL_SOCKET, recv_fds, socket  # a program may mock it
 from typing import Any, NamedTuple, cast
 
 from emulator.model import segments
@@ -35,6 +36,7 @@ _MOST_CACHED = 4096
 
 class _Part(NamedTuple):
     data: bytes | memoryview
+    sent: list[int]  # how many bytes each write has taken
     shared: memoryview | None = None  # what the span in `data` describes
 
 
@@ -103,12 +105,12 @@ class Channel:
         for _ in range(ended):
             file.write(_NUMBER.pack(self._ended.popleft()))
         _HEADER.pack_into(data := file.getbuffer(), 0, length, ended, len(shared))
-        self._unsent += [_Part(data), *map(self._lend, shared)]
+        self._unsent += [_Part(data, []), *map(self._lend, shared)]
         self._flush()
 
     def _lend(self, view: memoryview) -> _Part:
         self._lent[number := next(self._numbers)] = view
-        return _Part(_SPAN.pack(number, _lease_of(view).offset_of(view), len(view)), view)
+        return _Part(_SPAN.pack(number, _lease_of(view).offset_of(view), len(view)), [], view)
 
     def forget_leases(self) -> None:
         """For a process that has no further use for shared memory."""
@@ -116,29 +118,26 @@ class Channel:
         self._lent.clear()
 
     def _flush(self) -> None:
-        try:
-            while self._unsent:
-                data, shared = self._unsent[0]
-                count = os.write(self.fd, data) if shared is None else self._attach(data, shared)
+        """A signal handler may raise at any point. The next call then goes on from there."""
+        while self._unsent:
+            part = self._unsent[0]
+            if not (rest := memoryview(part.data)[sum(part.sent) :]):
                 self._unsent.popleft()
-                if count < len(data):
-                    self._unsent.appendleft(_Part(data[count:]))
-        except BlockingIOError:
-            raise
-        except BaseException:  # a signal handler's too, after which a part must not go twice
-            self._unsent.clear()
-            raise
+            elif part.shared is None or part.sent:
+                part.sent.extend(map(os.write, [self.fd], [rest]))  # no handler can come between
+            else:
+                self._attach(part, part.shared)
 
-    def _attach(self, span: bytes | memoryview, shared: memoryview) -> int:
+    def _attach(self, part: _Part, shared: memoryview) -> None:
         """If the descriptor cannot go with the span, the bytes follow it."""
+        rights = SOL_SOCKET, SCM_RIGHTS, array.array("i", [_lease_of(shared).segment.fd])
         try:
             with self._as_socket() as connection:
-                return send_fds(connection, [span], [_lease_of(shared).segment.fd])
+                part.sent.extend(map(connection.sendmsg, [[part.data]], [[rights]]))
         except OSError as error:
             if error.errno != errno.ETOOMANYREFS:  # the user has too many on their way
                 raise
-        self._unsent.insert(1, _Part(shared))
-        return 0
+            self._unsent[0] = _Part(b"".join((part.data, shared)), [])
 
     @contextlib.contextmanager
     def _as_socket(self) -> Iterator[socket]:
@@ -201,6 +200,7 @@ class Channel:
         if self.fd != -1:
             os.close(self.detach())
         self._lent.clear()
+        segments.unmap_idle()
 
 
 class ChannelToRank(Channel):

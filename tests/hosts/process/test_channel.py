@@ -1,11 +1,12 @@
 import errno
+import gc
 import os
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from emulator.hosts.process import channel
 from emulator.hosts.process.channel import Channel, ChannelToRank
 from emulator.model import chunks, segments
 
@@ -120,8 +121,43 @@ def test_chunks_are_copied_while_the_system_takes_no_more_descriptors(ends, monk
         raise OSError(errno.ETOOMANYREFS, "Too many references")
 
     engine, rank = ends
-    monkeypatch.setattr(channel, "send_fds", refuse)
+    monkeypatch.setattr(socket.socket, "sendmsg", refuse)
     whole = chunks.copy_of([LONG], len(LONG))
     with ThreadPoolExecutor(1) as pool:
         pool.submit(rank.send, [whole[:100_000], whole[100_000:]])
         assert engine.receive() == [LONG[:100_000], LONG[100_000:]]
+
+
+def test_a_message_that_a_signal_handler_interrupts_is_finished_before_the_next(ends):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    engine, rank = ends
+    before = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, 0.05)
+    with pytest.raises(KeyboardInterrupt):
+        rank.send(LONG)
+    signal.signal(signal.SIGALRM, before)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(rank.send, "next")
+        assert [engine.receive(), engine.receive()] == [LONG, "next"]
+
+
+@needs_shared_memory
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_spare_segment_is_open_however_its_last_use_has_ended(ends, monkeypatch):
+    monkeypatch.setattr(segments, "_MOST_SPARE_BYTES", 2 << 20)
+    used = [chunks.copy_of([LONG[: 1 << 20]], 1 << 20) for _ in range(6)]
+    segments.unmap_idle()
+    del used[:4]
+    used.append(used)  # so the collector ends the last two
+    del used
+    gc.collect()
+    assert [os.fstat(it.fd).st_size for it in segments._pool.spare] == [1 << 20] * 2
+
+
+@needs_shared_memory
+def test_spare_segments_give_way_to_one_of_another_size(ends, monkeypatch):
+    monkeypatch.setattr(segments.resource, "getrlimit", lambda _: (64, 64))
+    [chunks.allocate(chunks.LARGE) for _ in range(8)].clear()
+    assert segments.lease_of(chunks.allocate(1 << 22)) is not None
