@@ -50,6 +50,8 @@ def run(
     cluster: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     gpus: int | None = None,
     gpu_memory: int | str | None = None,
+    data: bool | None = None,
+    max_steps: int | None = None,
     timeout: float | timedelta | None = None,
     teardown: bool | None = None,
     spawns: bool | None = None,
@@ -84,6 +86,8 @@ def run(
             With no `world`, the ranks fill it.
         gpus: Virtual GPUs on each node. Default: one for each rank, and none with gloo.
         gpu_memory: Of each, in bytes or as in "16GiB". Default: that of the cluster's GPU.
+        data: With False, large tensors have shapes and no values, and no file is changed.
+        max_steps: Each rank ends after this many optimizer steps.
         timeout: Of the default group, in seconds.
         teardown: Whether one rank's failure ends the others. Default: only for scripts, and
             with restarts.
@@ -262,6 +266,8 @@ def _trial(given: SimpleNamespace) -> trials.Trial:
         backend=None if given.backend is None else options.backend_named(given.backend),
         seed=given.seed,
         isolation=given.isolation,
+        data=given.data,
+        max_steps=given.max_steps,
         timeout=_seconds(given.timeout),
         teardown=given.teardown,
         spawns=given.spawns,

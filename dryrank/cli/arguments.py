@@ -42,6 +42,12 @@ def _add_run_options(parser: argparse.ArgumentParser, targets: str = _TARGETS) -
     add("--gpus", type=int, metavar="N", help="virtual GPUs on each node (default: one a rank)")
     add("--gpu-memory", metavar="SIZE", help="of each, such as 16GiB (default: the cluster's)")
     add("--cluster", metavar="MACHINE|YAML", help="a preset such as dgx-h100, a file, or its keys")
+    add(
+        "--data",
+        action=argparse.BooleanOptionalAction,
+        help="without it, large tensors have only shapes, so that a job runs at full size",
+    )
+    add("--max-steps", type=int, metavar="N", help="end each rank after N optimizer steps")
     add("--isolation", metavar="thread|process", help="default: thread for steps, else process")
     add(
         "--fault", **_REPEATABLE, metavar="YAML", help="a fault as a scenario writes it; may repeat"

@@ -73,6 +73,8 @@ def settings_of(args: argparse.Namespace) -> trials.RunSettings:
         teardown=args.teardown,
         spawns=args.spawns,
         max_restarts=args.max_restarts,
+        data=args.data,
+        max_steps=args.max_steps,
         faults=args.fault,
         fault_flag="--fault",
         silenced=options.silenced_codes(comma_separated(args.ignore)),

@@ -8,6 +8,7 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from emulator.backends import versions
 from emulator.backends.registry import BACKEND_NAMES
 from emulator.diagnosis.findings import CODES
 from emulator.errors import InputError
@@ -17,7 +18,12 @@ from emulator.model.units import to_seconds
 from hwmode.settings import Hardware
 
 _MAX_SECONDS = 1e9
-_COUNTS = {"world": "world size", "nodes": "number of nodes", "hash_seeds": "number of hash seeds"}
+_COUNTS = {
+    "world": "world size",
+    "nodes": "number of nodes",
+    "hash_seeds": "number of hash seeds",
+    "max_steps": "number of steps",
+}
 
 
 def one_of(name: str, value: object, allowed: Collection[str]) -> str:
@@ -129,6 +135,12 @@ def check_job(job: Job) -> Job:
         raise InputError(f"the seed must be a whole number, not {job.seed!r}")
     if not isinstance(job.max_restarts, numbers.Integral) or job.max_restarts < 0:
         raise InputError(f"max restarts must be a whole number from 0, not {job.max_restarts!r}")
+    if job.max_steps is not None:
+        check_count("max_steps", job.max_steps)
+    if not isinstance(job.data, bool):
+        raise InputError(f"`data` must be True or False, not {job.data!r}")
+    if job.skips_large_tensors and versions.release() < (2, 12):
+        raise InputError("running a program without data needs torch 2.12 or later")
     check_seconds("wall-clock limit", job.options.wall_limit)
     if job.options.outside_wait != 0:
         check_seconds("outside wait", job.options.outside_wait)

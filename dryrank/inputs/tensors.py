@@ -15,8 +15,7 @@ _OBJECTS_PER_RANK = 200
 
 
 def asks_for_shapes(trial: Trial) -> bool:
-    scenario = trial.loaded.scenario if trial.loaded else None
-    return scenario is not None and scenario.steps is not None and not scenario.data
+    return trial.job.runs_steps and not trial.job.data
 
 
 def need_for_tensors(trial: Trial) -> str | None:

@@ -57,6 +57,8 @@ class RunSettings:
     timeout: float | None = None
     teardown: bool | None = None
     max_restarts: int | None = None
+    data: bool | None = None
+    max_steps: int | None = None
     spawns: bool | None = None
     faults: Sequence[object] = ()
     fault_flag: str = "the fault"  # how an error names a fault
@@ -161,6 +163,8 @@ def trial_of_scenario(source: str | Mapping[Any, Any], settings: RunSettings) ->
         timeout=scenario.timeout and to_seconds(scenario.timeout),
         teardown=scenario.teardown,
         max_restarts=scenario.max_restarts,
+        data=scenario.data,
+        max_steps=scenario.max_steps,
     )
     unset = {k: v for k, v in vars(from_scenario).items() if getattr(settings, k) is None}
     unset.update(world=scope.world, nodes=scope.nodes)
@@ -254,6 +258,8 @@ def _job(program: Script | Function, settings: RunSettings) -> Job:
         imposes_timeout=settings.timeout is not None and not is_set_up,
         teardown=settings.teardown,
         max_restarts=0 if settings.max_restarts is None else settings.max_restarts,
+        data=True if settings.data is None else settings.data,
+        max_steps=settings.max_steps,
         options=settings.job_options,
     )
     job = _with_spawning(options.check_job(job), settings)

@@ -11,7 +11,7 @@ KEYS = frozenset(
     {"$schema", "version", "name", "description", "world", "cluster", "backend", "gpus", "timeout"}
     | {"seed", "env", "groups", "steps", "script", "entry", "args", "teardown", "isolation", "data"}
     | {"faults", "expect", "ignore", "time_scale", "varies", "max_restarts", "mesh", "nodes"}
-    | {"gpu_memory", "backends"}
+    | {"gpu_memory", "backends", "max_steps"}
 )
 
 _BYTES_READ = 1 << 16

@@ -34,6 +34,8 @@ class RanksMarker:
     cluster: Any = None
     gpus: int | None = None
     gpu_memory: int | str | None = None
+    data: bool | None = None
+    max_steps: int | None = None
     timeout: Any = None
     teardown: bool | None = None
     max_restarts: int | None = None
@@ -57,6 +59,8 @@ class RanksMarker:
             seed=self.seed,
             isolation=self.isolation,
             timeout=_seconds("timeout", self.timeout),
+            data=self.data,
+            max_steps=self.max_steps,
             teardown=self.teardown,
             max_restarts=self.max_restarts,
             faults=options.listed_faults(self.faults),

@@ -35,17 +35,19 @@ class BoundTransfer(NamedTuple):
     """The data of one transfer."""
 
     # A function, where the inputs may be read only once their stream has got to the call.
-    payload: Chunks | BorrowedBuffer | Callable[[], Chunks] = ()
+    payload: Chunks | BorrowedBuffer | Callable[[], Chunks] | None = ()  # None if it is absent
     receive: Receiver | None = None
     profiled: Tensors = ()  # the tensors that the profiler's event names
     give_back: Callable[[bool], None] | None = None  # ends a loan; takes whether the call succeeded
 
-    def read_payload(self) -> Chunks | BorrowedBuffer:
+    def read_payload(self) -> Chunks | BorrowedBuffer | None:
         return self.payload() if callable(self.payload) else self.payload
 
 
 class TensorOps(Protocol):
     """What plans and faults do to tensors. "Raw" means the memory as it lies, ignoring strides."""
+
+    def bind(self, plan: Plan, call: CallSpec, tensors: CallTensors, /) -> BoundPlan: ...
 
     def unobserved(self) -> AbstractContextManager[object]:
         """Hides the tensor operations within it from the program's modes and the race detector."""

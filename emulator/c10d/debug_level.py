@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from emulator.cuda import marks
 from emulator.runtime import memory
 from emulator.runtime.current_rank import current
 from emulator.runtime.patches import Patches, StandIn
@@ -70,7 +71,7 @@ def _hash_tensors(real: Any, tensors: Sequence[torch.Tensor]) -> int:
     if current() is None:
         return int(real(tensors))
     with torch._C.DisableTorchFunction():
-        return zlib.crc32(memory.read(tensors))
+        return 0 if marks.is_absent(*tensors) else zlib.crc32(memory.read(tensors))
 
 
 ALIASES = [

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from emulator.c10d.torch_groups import state_of
 from emulator.c10d.training.steps import is_nested_step
+from emulator.cuda import marks
 from emulator.cuda.devices import current_gpus
 from emulator.cuda.kernels.deferring import as_a_kernel
 from emulator.cuda.kernels.loans import borrow
@@ -69,6 +70,8 @@ class Replicas:
     def _report(self, state: ReplicaState, weights: list[torch.Tensor]) -> None:
         values = xxhash.xxh3_64()
         with torch._C.DisableTorchFunction():
+            if marks.grade_of(weights):
+                return
             for weight in weights:
                 values.update(memory.raw(weight))
         self._rank.tell(state._replace(fingerprint=values.intdigest()))

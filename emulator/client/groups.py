@@ -87,7 +87,7 @@ class GroupClient(GroupState):
         self, call: Invocation, plan: Plan, watcher: TensorWatcher | None
     ) -> BoundPlan | None:
         """Reads the call's tensors, and reports what is wrong with their use."""
-        bound = None if call.tensors is None else plan.bind(call.spec, call.tensors)
+        bound = call.tensors and call.tensors.ops.bind(plan, call.spec, call.tensors)
         if plan.misuse and not any(transfer.rejected for transfer in plan.transfers):
             code, what = plan.misuse
             self.client.tell(Hazard(code, f"{call.spec.kind.value} {what}", call.site))

@@ -33,7 +33,8 @@ from emulator.comm.transfers import Transfers
 from emulator.comm.world import RankTask, World
 from emulator.kernel.choices import Topic
 from emulator.kernel.tasks import Steps, Task
-from emulator.model.operations import POINT_TO_POINT
+from emulator.model.made_up import Grade, GradedChunks, grade_of_payload
+from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.matching import split_calls
@@ -44,6 +45,15 @@ from emulator.model.units import MICROSECOND
 
 JITTER_STEP = 50 * MICROSECOND
 _JITTER_OPTIONS = 4
+
+
+def _grade_of_result(operation: AnyOperation) -> Grade:
+    if operation.collective is not None:
+        payloads = [other.post.payload for other in operation.collective.present.values()]
+    else:  # a message's chunks keep their grade, and an absent one has none
+        is_missing = operation.call.signature.kind is OpKind.RECV and not operation.result
+        payloads = [None if is_missing else operation.result]
+    return max(Grade.MADE_UP if it is None else grade_of_payload(it) for it in payloads)
 
 
 class LifeCycle:
@@ -271,6 +281,8 @@ class LifeCycle:
         operation.cancel_deadline()
         del self._in_flight[call.rank][op]
         if error is None:
+            if world.trace.has_made_up_values:
+                operation.result = GradedChunks.of(operation.result, _grade_of_result(operation))
             completion = Completion(op, operation.result, None, operation.source, time=world.now)
         else:
             call.error = call.error or error

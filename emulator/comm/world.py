@@ -61,7 +61,7 @@ class World(Scheduler[RankTask]):
         old = self.trace
         trace = Trace(0, faults=old.faults, choices=old.choices, notices=old.notices)
         trace.deterministic, trace.cluster = old.deterministic, old.cluster
-        trace.start_time = old.start_time
+        trace.start_time, trace.has_made_up_values = old.start_time, old.has_made_up_values
         self._begin(trace, [])
 
     def new_wait(self, rank: RankTask, subject: WaitSubject, site: CallSite) -> RankWait:

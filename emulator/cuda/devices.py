@@ -40,7 +40,9 @@ class Gpus(StreamsOfGpus):
         super().__init__(rank)
         self.mode: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         self.queue_mode: Any = None  # the dispatch mode, which a scenario's steps do without
-        self.has_tensors = self.has_copied_pinned_memory = False
+        self.has_data = not rank.job.skips_large_tensors
+        self.has_tensors = not self.has_data  # the modes must then see those of the host too
+        self.has_copied_pinned_memory = False
         self.races: Counter[object] = Counter()
         self.pinned = PinnedMemory()
         self.settings: dict[str, object] = {}  # that a program may read back

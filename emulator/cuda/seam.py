@@ -14,9 +14,13 @@ from emulator.cuda.api import bindings, classes, comm_hooks, functions, librarie
 from emulator.cuda.composites import overrides
 from emulator.cuda.devices import ATTACHED, Gpus
 from emulator.cuda.kernels.mode import QueueMode
+from emulator.cuda.no_data import mode as no_data_mode
+from emulator.cuda.no_data import numbers
+from emulator.cuda.no_data import saving as saving_without_data
 from emulator.cuda.tensors import callbacks, dtensors, native, saving, tracing
 from emulator.cuda.tensors.mode import GpuMode
 from emulator.cuda.triton import launches as triton_launches
+from emulator.model.job import Job
 from emulator.runtime.current_rank import current
 from emulator.runtime.patches import Aliases, Namespace, Patches
 from emulator.runtime.rank import Rank
@@ -41,7 +45,7 @@ _SEAMS = (
     tracing,
 )
 # Each applies the patches on its first call. There is none in a real rank, whose GPUs are real.
-_installers: list[Callable[[], None]] = []
+_installers: list[Callable[[Job], None]] = []
 
 
 def enable_virtual_gpus(
@@ -53,20 +57,31 @@ def enable_virtual_gpus(
     outer = patches.enter_context(Patches())
 
     @functools.cache
+    def install_without_data() -> None:
+        inner = outer.enter_context(Patches())
+        for seam in (no_data_mode, numbers, saving_without_data):
+            seam.install(inner)
+
+    @functools.cache
     def install_once() -> None:
         outer.enter_context(_ALIASES.swapped([vars(sys.modules["__main__"]), *namespaces]))
         inner = outer.enter_context(Patches())
-        for install in (*(seam.install for seam in _SEAMS), *further_seams):
-            install(inner)
+        for install_seam in (*(seam.install for seam in _SEAMS), *further_seams):
+            install_seam(inner)
 
-    _installers.append(install_once)
+    def install(job: Job) -> None:
+        install_once()
+        if job.skips_large_tensors:
+            install_without_data()
+
+    _installers.append(install)
     patches.callback(_installers.pop)
     _ALIASES.scan()  # once here, rather than in every fork
 
 
 @contextlib.contextmanager
 def virtual_gpus(rank: Rank) -> Iterator[None]:
-    if not (rank.job.gpus and _installers):
+    if not ((rank.job.gpus or rank.job.skips_large_tensors) and _installers):
         yield
         return
     gpus = _attach(rank, rank)
@@ -79,10 +94,12 @@ def virtual_gpus(rank: Rank) -> Iterator[None]:
 
 
 def _attach(owner: Rank, user: Rank | None) -> Gpus:
-    _installers[-1]()
+    _installers[-1](owner.job)
     gpus = ATTACHED[user] = owner.part(Gpus)
-    gpus.mode = GpuMode(gpus)
+    gpus.mode = GpuMode(gpus) if gpus.has_data else no_data_mode.NoDataMode(gpus)
     gpus.queue_mode = None if owner.job.runs_steps else QueueMode(gpus)
+    if not gpus.has_data:
+        gpus.queue_operators()
     _expose_to_faults(gpus)
     return gpus
 
@@ -95,7 +112,7 @@ def _expose_to_faults(gpus: Gpus) -> None:
 @contextlib.contextmanager
 def gpus_outside_ranks(owner: Rank) -> Iterator[None]:
     """Lends the owner's GPUs to all code outside any rank. Their tensors outlast the block."""
-    gpus = _attach(owner, None) if owner.job.gpus else None
+    gpus = _attach(owner, None) if owner.job.gpus or owner.job.skips_large_tensors else None
     try:
         with gpus.mode if gpus else contextlib.nullcontext():
             yield

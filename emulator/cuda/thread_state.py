@@ -26,6 +26,7 @@ class ThreadState(threading.local):
         self.capture: Any = None  # of a CUDA graph, while that is under way
         self.has_queue_mode = False
         self.destination: int | None = None  # the GPU, or HOST, that the running function names
+        self.follows_numbers = False  # the running function's result keeps a tensor's grade
         self.reads_directly = False  # C++ is about to read GPU tensors as CPU memory
         # A tensor that C++ creates has no tag. It belongs to the device of the running operation,
         # or else to the device of the running backward pass.

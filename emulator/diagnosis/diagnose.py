@@ -12,6 +12,7 @@ from emulator.diagnosis.checkers.crashes import find_crashes, hung_in_clean_up
 from emulator.diagnosis.checkers.gpu_memory import find_filled_gpus
 from emulator.diagnosis.checkers.hazards import find_hazards
 from emulator.diagnosis.checkers.injected import blame_reordered_calls, find_corrupted_data
+from emulator.diagnosis.checkers.made_up import weigh_made_up_values
 from emulator.diagnosis.checkers.memberships import find_membership_conflicts, find_stale_keys
 from emulator.diagnosis.checkers.messages import (
     find_dropped_work,
@@ -104,6 +105,7 @@ def _run_checkers(history: History, silenced: Collection[str]) -> list[Finding]:
         from emulator.diagnosis.checkers.shared_parts import name_shared_parts  # slow to import
 
         found = name_shared_parts(trace, trace.cluster, found)
+    found = weigh_made_up_values(history, found)
     # A collective that a rank makes while an exception propagates is bound to be mismatched.
     clean_ups = {hang.site for hang in hung_in_clean_up(history).values()}
     return [
@@ -155,7 +157,7 @@ def _by_precedence(findings: Iterable[Finding]) -> list[Finding]:
             return 3
         if finding.verdict is Verdict.UNDECIDED:
             return 1
-        return 2 if any(_may_follow(finding, limit) for limit in limits) else 0
+        return 2 if finding.is_doubtful or any(_may_follow(finding, it) for it in limits) else 0
 
     return [
         dataclasses.replace(finding, culprits=(), survived=False)

@@ -80,6 +80,7 @@ CODES = {
         Verdict.UNDECIDED: [
             "deadline",
             "inconclusive-dumps",
+            "made-up-value",
             "no-data",
             "uneven-work",
             "unseen-ranks",
@@ -92,6 +93,7 @@ CODES = {
             "missing-wait",
             "never-received",
             "new-group-differs",
+            "not-checked",
             "replica-drift",
             "relies-on-buffering",
             "shape-differs",
@@ -138,6 +140,7 @@ class Finding:
     attempt: int | None = None  # set only in a run that had several attempts
     was_restarted: bool = False  # a restart recovered from the error
     location: MismatchLocation | None = None
+    is_doubtful: bool = False  # it may come of how dryrank ran the program
 
     @property
     def verdict(self) -> Verdict:

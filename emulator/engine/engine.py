@@ -45,6 +45,7 @@ def _empty_trace(job: Job, world: int, choices: Choices) -> Trace:
         choices=choices.made,
         launcher_port=job.options.master_port if job.shares_launchers_store else None,
         is_without_data=job.without_data,
+        has_made_up_values=job.skips_large_tensors,
         attempt=job.attempt,
         start=job.start,
         start_time=job.resources.clocks.wall,

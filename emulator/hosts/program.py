@@ -25,6 +25,7 @@ from emulator.client.groups import world_prefix
 from emulator.comm.host import RankEnded
 from emulator.comm.protocol import Exit
 from emulator.cuda.devices import current_gpus
+from emulator.cuda.made_up_uses import MadeUpUses
 from emulator.cuda.seam import virtual_gpus
 from emulator.hosts import signal_handlers
 from emulator.model.job import Function, Script
@@ -98,6 +99,8 @@ def _run_and_clean_up(
 
 
 def _end(rank: RankBase, last: Exit) -> Exit:
+    if rank.job.skips_large_tensors:
+        rank.part(MadeUpUses).report_unfollowed(last.error)
     try:
         if last.error is None:
             rank.finish_collectives()

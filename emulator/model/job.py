@@ -186,6 +186,8 @@ class Job:
     faults: tuple[Fault, ...] = ()
     teardown: bool | None = None  # None leaves it to the kind of program
     max_restarts: int = 0
+    data: bool = True  # whether tensors have values, however large
+    max_steps: int | None = None  # of the optimizer, after which each rank ends
     variables: tuple[tuple[str, str], ...] = ()
     options: JobOptions = JobOptions()
 
@@ -225,6 +227,10 @@ class Job:
     @property
     def runs_steps(self) -> bool:
         return isinstance(self.program, Function) and self.program.is_steps
+
+    @property
+    def skips_large_tensors(self) -> bool:
+        return not (self.data or self.runs_steps)
 
     @property
     def has_launcher(self) -> bool:

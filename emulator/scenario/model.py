@@ -132,7 +132,9 @@ class Scenario(GroupsSection, HeaderSection):
     """How often all ranks are started anew after a failure, as by torchrun. Default: 0."""
     isolation: Annotated[str, values.one_of("isolation", _ISOLATIONS)] | None = None
     data: bool = True
-    """false declares that the steps' values do not matter."""
+    """With false, steps have no tensors, and a program's large tensors have only shapes."""
+    max_steps: Annotated[int, values.integers(1)] | None = None
+    """Each rank of a script or an entry ends after this many optimizer steps."""
     faults: list[FaultEntry] | None = None
     expect: Expect | None = None
     ignore: list[Code] | None = None
@@ -148,8 +150,8 @@ class Scenario(GroupsSection, HeaderSection):
             raise BadValue("there is no program: give `steps`, `script` or `entry`")
         if self.steps is not None and self.args is not None:
             raise BadValue("`args` are for a script or an entry", "args")
-        if self.steps is None and not self.data:
-            raise BadValue("only steps can run without data", "data")
+        if self.steps is not None and self.max_steps is not None:
+            raise BadValue("`max_steps` is for a script or an entry", "max_steps")
         return self
 
     @model_validator(mode="after")

@@ -34,7 +34,10 @@ from emulator.model.units import to_seconds
 
 # Fields of Job and of JobOptions that are saved where they differ from the default.
 # The start time is saved apart from the options.
-_JOB_FIELDS = ("seed", "backend", "timeout", "teardown", "max_restarts", "min_nodes", "gpu_memory")
+_JOB_FIELDS = (
+    *("seed", "backend", "timeout", "teardown", "max_restarts", "min_nodes", "gpu_memory"),
+    *("data", "max_steps"),
+)
 _JOB_OPTIONS = [field.name for field in fields(JobOptions) if field.name != "start_time"]
 
 _MAX_EVENTS = 4000

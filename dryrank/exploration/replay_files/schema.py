@@ -59,6 +59,8 @@ class SavedOptions(_Section):
     timeout: float | None = None
     teardown: bool | None = None
     max_restarts: int | None = None
+    data: bool | None = None
+    max_steps: int | None = None
     spawns: bool | None = None
     wall_limit: float | None = None
     outside_wait: float | None = None

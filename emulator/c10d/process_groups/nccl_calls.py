@@ -25,6 +25,7 @@ from emulator.c10d.works.stream_work import StreamWork
 from emulator.client.invocation import Invocation
 from emulator.client.recorder import GroupRecorder
 from emulator.client.stream_ops import StreamHandle
+from emulator.cuda import marks
 from emulator.cuda.devices import Gpus
 from emulator.cuda.kernels.deferring import as_a_kernel
 from emulator.cuda.streams import Stream
@@ -108,7 +109,8 @@ class NcclCalls(StreamBackend):
         self, call: Invocation, inputs: Sequence[torch.Tensor], stream: Stream
     ) -> None:
         with as_a_kernel():
-            has_nan = any(it.is_floating_point() and it.isnan().any() for it in inputs)
+            real = [it for it in inputs if it.is_floating_point() and marks.is_real(it)]
+            has_nan = any(it.isnan().any() for it in real)
         if has_nan:
             why = "TORCH_NCCL_NAN_CHECK found NaN in its input"
             self.owner.part(Gpus).fail_an_assert(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from emulator.cuda.kernels.deferring import are_views
+from emulator.cuda.kernels.outlines import are_views
 from emulator.cuda.kernels.schemas import Role, describe
 from emulator.runtime.dispatch_mode import DispatchMode
 

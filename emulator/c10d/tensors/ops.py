@@ -10,17 +10,20 @@ from typing import Any
 
 import torch
 
-from emulator.backends.call_plans import Receiver, Scaling
+from emulator.backends.call_plans import BoundPlan, CallTensors, Plan, Receiver, Scaling
+from emulator.c10d.tensors import grades
 from emulator.c10d.tensors.borrowing import BorrowedTensor, try_to_borrow
 from emulator.c10d.tensors.premul_factor import PremulFactor
 from emulator.c10d.tensors.races import RaceWatcher
 from emulator.client.pending_ops import pending_ops
 from emulator.cuda.placement import device_of, place
+from emulator.model.calls import CallSpec
 from emulator.model.chunks import Chunk, Chunks, cut, join
 from emulator.model.faults.fault import Fault, FaultKind
 from emulator.runtime import memory
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.current_rank import on_main_thread, own_rank
+from emulator.runtime.rank_base import any_rank
 
 Tensors = Sequence[torch.Tensor]
 
@@ -29,6 +32,12 @@ _LENDERS = "all_reduce", "reduce_scatter_single", "reduce_scatter_tensor"
 
 read, write, fill = memory.read, memory.write, memory.fill
 read_raw, write_raw = memory.read_raw, memory.write_raw
+
+
+def bind(plan: Plan, call: CallSpec, tensors: CallTensors) -> BoundPlan:
+    rank = any_rank()
+    is_graded = rank is not None and rank.job.skips_large_tensors
+    return grades.bind(plan, call, tensors) if is_graded else plan.bind(call, tensors)
 
 
 class unobserved:
@@ -135,7 +144,7 @@ def borrow(tensor: torch.Tensor) -> tuple[BorrowedTensor, Callable[[bool], None]
     race detector would make the tensor move. An exploration of hash seeds reads only copies.
     """
     rank = on_main_thread()  # a rank can lend only one buffer at a time
-    if rank is None or rank.job.faults or rank.job.rank_hash_seeds:
+    if rank is None or rank.job.faults or rank.job.rank_hash_seeds or not rank.job.data:
         return None
     if pending_ops(rank) or rank.part(RaceWatcher).watches or capture_site().api not in _LENDERS:
         return None

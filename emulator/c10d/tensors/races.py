@@ -19,6 +19,7 @@ import xxhash
 from emulator.c10d.tensors.operator_uses import OperatorUses
 from emulator.c10d.tensors.spans import SpanIndex, has_memory, overlaps, span, tensors_in
 from emulator.client.pending_ops import GroupState
+from emulator.cuda import marks
 from emulator.cuda.tensors.attributes import READ_MEMORY_DIRECTLY
 from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.source import CallSite
@@ -69,6 +70,8 @@ def _reads_without_operators(func: Any) -> bool:
 
 
 def _hash(tensor: torch.Tensor) -> int:
+    if marks.is_absent(tensor):
+        return 0
     data = memory.raw(tensor) if tensor.is_contiguous() else memory.read([tensor])
     return xxhash.xxh3_64_intdigest(data)
 

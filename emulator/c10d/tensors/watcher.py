@@ -14,8 +14,9 @@ from emulator.c10d.tensors.races import RaceWatcher
 from emulator.client.invocation import Invocation
 from emulator.client.stream_ops import StreamOp
 from emulator.cuda.devices import Gpus
-from emulator.cuda.kernels.deferring import as_a_kernel, is_dense
+from emulator.cuda.kernels.deferring import as_a_kernel
 from emulator.cuda.kernels.loans import borrow
+from emulator.cuda.kernels.outlines import is_dense
 from emulator.cuda.placement import device_of, tag_untagged
 from emulator.cuda.queues import Point
 from emulator.cuda.races import Launched

@@ -4,28 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from emulator.client.invocation import OBJECT_FUNCTIONS
-from emulator.cuda import roofline
+from emulator.cuda import marks, roofline
 from emulator.cuda.devices import HOST, Gpus
 from emulator.cuda.generators import seeded
-from emulator.cuda.kernels.deferring import (
-    CannotDefer,
-    Kernel,
+from emulator.cuda.kernels.deferring import Kernel, as_a_kernel
+from emulator.cuda.kernels.gpu_call import GpuCall
+from emulator.cuda.kernels.loans import borrow
+from emulator.cuda.kernels.outlines import (
+    NoOutline,
     Settings,
     are_views,
-    as_a_kernel,
     is_dense,
     map_tensors,
     outline_of,
 )
-from emulator.cuda.kernels.gpu_call import GpuCall
-from emulator.cuda.kernels.loans import borrow, prepare_to_resize
+from emulator.cuda.kernels.resizing import resize
+from emulator.cuda.kernels.skipping import Skipped, try_to_skip
 from emulator.cuda.placement import is_pinned, pin, read_tag, tag_untagged, tensors_among
 from emulator.cuda.streams import Stream
 from emulator.cuda.uses import check_host_uses, reallocate, record_uses
@@ -42,9 +43,14 @@ def launch(gpus: Gpus, call: GpuCall) -> Any:
         return _capture(gpus, call, blocks)
     stream = _prepare(gpus, call)
     seed = _take_seed(gpus, call) if operator.is_random else None
+    if not gpus.has_data and (skipped := try_to_skip(gpus, operator, args, kwargs, call.written)):
+        _launch_skipped(gpus, stream, call, skipped)
+        if blocks:
+            stream.synchronize()
+        return skipped.result
     if stream.queue.backlog and (call.read or call.written):
         if not (blocks or gpus.thread.reads_directly):
-            with contextlib.suppress(CannotDefer):
+            with contextlib.suppress(NoOutline):
                 result, kernel = _plan(gpus, call)
                 if kernel is not None:
                     _defer(gpus, stream, call, result, kernel, seed)
@@ -65,6 +71,15 @@ def launch(gpus: Gpus, call: GpuCall) -> Any:
         if blocks:
             stream.synchronize()
     return result
+
+
+def _launch_skipped(gpus: Gpus, stream: Stream, call: GpuCall, skipped: Skipped) -> None:
+    written, run = _place_results(gpus, call, skipped.result), None
+    if skipped.stale:
+        with as_a_kernel():
+            stale = list(map(borrow, skipped.stale))
+        run = lambda site: skipped.refill(stale)  # noqa: E731
+    _put_on(gpus, stream, call, skipped.result, written, run)
 
 
 def _prepare(gpus: Gpus, call: GpuCall) -> Stream:
@@ -141,7 +156,7 @@ def _plan(gpus: Gpus, call: GpuCall) -> tuple[Any, Kernel | None]:
     operator, args, kwargs = call.operator, call.args, _without_generator(call.kwargs)
     tensors = tensors_among((*args, *kwargs.values()))
     if not all(map(is_dense, tensors)):
-        raise CannotDefer
+        raise NoOutline
     with as_a_kernel():
         outline = outline_of(operator, args, kwargs)
     if outline.is_a_view:
@@ -155,21 +170,13 @@ def _plan(gpus: Gpus, call: GpuCall) -> tuple[Any, Kernel | None]:
     return result, Kernel(operator, args, kwargs, outputs, Settings.current())
 
 
-def resize(gpus: Gpus, tensor: Tensor, size: Sequence[int], **options: Any) -> None:
-    storage = tensor.untyped_storage()
-    before = storage.nbytes()
-    needed = (tensor.storage_offset() + torch.Size(size).numel()) * tensor.itemsize
-    if needed > before:
-        prepare_to_resize(gpus, storage, int(needed))
-    torch.ops.aten.resize_.default._op(tensor, size, **options)
-    if storage.nbytes() != before:
-        reallocate(gpus, storage)
-
-
 def _as_launched(call: GpuCall, tensor: Tensor) -> Tensor:
     """Only a copy uses the host's memory after its launch, and only if that is pinned."""
     is_used_later = read_tag(tensor) is not None or (call.is_a_transfer and is_pinned(tensor))
-    return borrow(tensor) if is_used_later else tensor.clone()
+    if is_used_later:
+        return borrow(tensor)
+    marks.raise_grade(copy := tensor.clone(), marks.grade_of((tensor,)))
+    return copy
 
 
 def _defer(
@@ -188,7 +195,7 @@ def _run(gpus: Gpus, index: int, kernel: Kernel, seed: int | None, site: CallSit
         seeding = contextlib.nullcontext() if seed is None else seeded(seed)
         with gpus.rank.processor_time.paused(), as_a_kernel(), seeding:
             kernel.run()
-    except CannotDefer:
+    except NoOutline:
         what = f"{kernel.operator.name}, whose result's shape depends on values that were not ready"
         gpus.rank.record(Hazard("unsupported", what, site))
     except Exception as error:
@@ -200,9 +207,11 @@ def _capture(gpus: Gpus, call: GpuCall, blocks: bool) -> Any:
     assert gpus.thread.capture is not None
     if blocks and call.source != HOST:
         gpus.forbid_in_capture()
+    if not gpus.has_data:
+        gpus.rank.refuse("a CUDA graph in a run without data")
     try:
         result, kernel = _plan(gpus, call)
-    except CannotDefer:
+    except NoOutline:
         gpus.rank.refuse(f"{call.operator.name} on these tensors in a CUDA graph")
     if kernel is not None:
         _place_results(gpus, call, result)

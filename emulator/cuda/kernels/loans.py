@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from emulator.cuda import marks
 from emulator.cuda.devices import Gpus
 from emulator.cuda.placement import storage_device, update_allocation_size
 from emulator.cuda.races import track
@@ -72,11 +73,15 @@ def borrow(tensor: Tensor) -> Tensor:
     """Returns a plain tensor on the same memory. torch's modes must be switched off."""
     if not (storage := tensor.untyped_storage()).nbytes():
         return tensor.new_empty(0).set_(_empty_storage()).resize_(tensor.shape)
+    alias = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    if marks.mark_of(storage).is_absent:
+        return alias.set_(marks.alias_of_absent(storage), *layout)
     if not (loan := _loan_of(storage)):
         loan = _Loan(storage)
         vars(storage)[_TAG] = weakref.ref(loan)
-    alias = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    alias.set_(loan.memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+        marks.share_mark(storage, loan.memory)
+    alias.set_(loan.memory, *layout)
     if tensor.is_conj() or tensor.is_neg():
         torch._C._set_conj(alias, tensor.is_conj())
         torch._C._set_neg(alias, tensor.is_neg())

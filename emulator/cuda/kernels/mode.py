@@ -14,9 +14,12 @@ from emulator.cuda.composites.overrides import COMPOSITES
 from emulator.cuda.devices import HOST, Gpus
 from emulator.cuda.fake_devices import is_faking
 from emulator.cuda.kernels.gpu_call import GpuCall
-from emulator.cuda.kernels.launches import launch, resize
+from emulator.cuda.kernels.launches import launch
 from emulator.cuda.kernels.loans import free_dropped_storages
+from emulator.cuda.kernels.outlines import is_dense
+from emulator.cuda.kernels.resizing import resize
 from emulator.cuda.kernels.schemas import Operator, Role, describe
+from emulator.cuda.kernels.skipping import grading, try_to_skip
 from emulator.cuda.operators.arguments import NoStandIn
 from emulator.cuda.operators.missing import refuse_missing_kernel
 from emulator.cuda.placement import (
@@ -81,19 +84,18 @@ class QueueMode(DispatchMode):
         if target == HOST and source == HOST:
             if gpus.has_copied_pinned_memory:
                 check_host_uses(gpus, operator.name, read, written)
-            return operator.func._op(*args, **kwargs)
+            return self._run_on_cpu(operator, args, kwargs, written)
         free_dropped_storages()
         if role is Role.RESIZES:
-            size = args[1].shape if isinstance(args[1], Tensor) else args[1]
-            resize(gpus, args[0], size, **kwargs)
-            return args[0]
+            return _resize(gpus, args, kwargs)
         if role is Role.ALLOCATES:
-            result = operator.func._op(*args, **kwargs)
+            result = self._run_on_cpu(operator, args, kwargs, written)
             if not result.is_meta:
                 tag_untagged(gpus, (result,), target)
                 note_allocated(gpus, result)
             return result
         driving()  # a thread that was blocked outside the engine must get its turn back
+        operator = operator if gpus.has_data else grading(gpus, operator)
         call = GpuCall(operator, args, kwargs, read, written, source, target, gpus.thread.generator)
         try:
             return launch(gpus, call)
@@ -103,6 +105,18 @@ class QueueMode(DispatchMode):
             refuse_missing_kernel(gpus, error)
             large_tensors.explain_full_host(gpus, call.gpu, error)
             raise
+
+    def _run_on_cpu(self, operator: Operator, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+        if (gpus := self._gpus).has_data:
+            return operator.func._op(*args, **kwargs)
+        if operator.role is Role.RESIZES and is_dense(args[0]):
+            return _resize(gpus, args, kwargs)
+        operator = operator._replace(kernel=operator.func._op)
+        if (skipped := try_to_skip(gpus, operator, args, kwargs, written)) is None:
+            return grading(gpus, operator).kernel(*args, **kwargs)
+        if skipped.stale:
+            skipped.refill(skipped.stale)
+        return skipped.result
 
     def _devices(
         self, operator: Operator, args: Any, kwargs: Any, read: list[Tensor], written: list[Tensor]
@@ -162,6 +176,11 @@ class QueueMode(DispatchMode):
     def turn_off(self) -> None:
         with _program_modes_lifted(self):
             pass
+
+
+def _resize(gpus: Gpus, args: Any, kwargs: Any) -> Any:
+    resize(gpus, args[0], args[1].shape if isinstance(args[1], Tensor) else args[1], **kwargs)
+    return args[0]
 
 
 def _first_gpu(tensors: list[Tensor]) -> int | None:

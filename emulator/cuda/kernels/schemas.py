@@ -50,6 +50,7 @@ class Operator(NamedTuple):
     read: Sequence[int]  # positions among the parameters
     written: Sequence[int]
     is_random: bool
+    is_pointwise: bool
     is_copy: bool
     only_tensors: Sequence[int]  # the positions at which it takes no number for a tensor
     cpu_key: Any  # under which the code for CPU tensors is registered
@@ -133,9 +134,8 @@ def describe(func: Any) -> Operator:
     key = next((key for key in _CPU_KEYS if _has_kernel(func, key)), None)
     role, is_copy = _role_of(func, written, key), name in ("copy_", "_to_copy")
     kernel = STAND_INS.get(func.name(), func._op)
-    return Operator(
-        func, name, role, parameters, read, written, is_random, is_copy, only_tensors, key, kernel
-    )
+    traits = is_random, torch.Tag.pointwise in func.tags, is_copy
+    return Operator(func, name, role, parameters, read, written, *traits, only_tensors, key, kernel)
 
 
 def _has_kernel(func: Any, key: Any) -> bool:

@@ -14,7 +14,7 @@ from emulator.cuda import large_tensors
 from emulator.cuda.composites.tracers import is_dispatch_off
 from emulator.cuda.devices import Gpus, current_gpus
 from emulator.cuda.generators import Generator
-from emulator.cuda.kernels.deferring import map_tensors
+from emulator.cuda.kernels.outlines import map_tensors
 from emulator.cuda.operators.missing import refuse_missing_kernel
 from emulator.cuda.placement import (
     PLAIN_TYPES,

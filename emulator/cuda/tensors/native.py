@@ -14,7 +14,7 @@ import torch.distributed as dist
 from emulator.cuda.composites.tracers import is_dispatch_off
 from emulator.cuda.devices import current_gpus
 from emulator.cuda.fake_devices import fake_device, is_faking
-from emulator.cuda.kernels.loans import prepare_to_resize
+from emulator.cuda.kernels.resizing import resize_storage
 from emulator.cuda.placement import (
     first_tag,
     no_torch_function,
@@ -25,7 +25,7 @@ from emulator.cuda.placement import (
 )
 from emulator.cuda.tensors import moves
 from emulator.cuda.tensors.calls import TorchFunction, run_on_args_device
-from emulator.cuda.uses import read_back_tensor, reallocate
+from emulator.cuda.uses import read_back_tensor
 from emulator.runtime.control_flow import is_traced
 from emulator.runtime.patches import Patches
 
@@ -181,12 +181,8 @@ def _run_script(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def _resize_storage(resize: Callable[..., Any], storage: Any, size: int) -> Any:
     if (gpus := current_gpus()) is None or not isinstance(size, int) or size < 0:
         return resize(storage, size)
-    if size == storage.nbytes():
-        return storage
-    prepare_to_resize(gpus, storage, size)
-    result = resize(storage, size)
-    reallocate(gpus, storage)
-    return result
+    resize_storage(gpus, storage, size, resize)
+    return storage
 
 
 def install(patches: Patches) -> None:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from emulator.cuda import marks
 from emulator.cuda.devices import Gpus
-from emulator.cuda.placement import device_of, is_pinned, no_torch_function
+from emulator.cuda.placement import device_of, is_pinned, no_torch_function, tensors_among
 from emulator.cuda.stand_ins import function_stand_in
 from emulator.runtime.import_hooks import once_imported
 from emulator.runtime.patches import Patches
@@ -53,6 +54,13 @@ def _run(gpus: Gpus, kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) 
 
     gpus.current_stream().wait_for_values()
     gpus.check(gpus.current_device)
+    with no_torch_function():
+        tensors = tensors_among((*args, *kwargs.values()))
+        grade, is_skipped = marks.grade_of(tensors), marks.is_absent(*tensors)
+        for tensor in tensors:  # nothing tells which of them the kernel writes
+            marks.raise_grade(tensor, grade)
+    if is_skipped:
+        return
     try:
         with (
             no_torch_function(),

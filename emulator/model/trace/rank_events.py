@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from emulator.model.made_up import MadeUpUse
 from emulator.model.operations import POINT_TO_POINT, OpKind, Shape
 from emulator.model.source import CallSite, ErrorInfo, Frame
 from emulator.model.trace.calls import QueuePlace
@@ -167,6 +168,7 @@ RankEvent = (
     | ClockRead
     | CallerMessage
     | GpuWork
+    | MadeUpUse
 )
 
 

@@ -63,6 +63,7 @@ class Trace:
     # Where the trace came from.
     is_real: bool = False  # a hardware run, whose times are real
     is_without_data: bool = False  # its ranks had no tensors
+    has_made_up_values: bool = False  # its ranks ran a program whose large tensors had no values
     is_imported: bool = False  # built from dumps, which do not say whether a rank finished
     had_gpus: bool = False  # whether real ranks saw any
     machines: int = 1  # on which the real ranks ran

@@ -1,0 +1,1 @@
+"""Running a program whose large tensors have shapes and no values."""
