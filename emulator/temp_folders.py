@@ -76,10 +76,20 @@ def _forget_folders() -> None:
 os.register_at_fork(after_in_child=_forget_folders)
 
 
+def _folders_in(parent: str) -> list[str]:
+    marks = glob.glob(os.path.join(glob.escape(parent), f"{_PREFIX}*", _MARK))
+    return list(map(os.path.dirname, marks))
+
+
+def folders_beside(folder: str) -> list[str]:
+    """Returns one of dryrank's folders and the others next to it, with no links in their paths."""
+    return list(map(os.path.realpath, [folder, *_folders_in(os.path.dirname(folder))]))
+
+
 def remove_abandoned_folders(parent: str) -> None:
-    for mark in glob.glob(os.path.join(glob.escape(parent), f"{_PREFIX}*", _MARK)):
+    for folder in _folders_in(parent):
         with contextlib.suppress(OSError):
-            lock = os.open(folder := os.path.dirname(mark), os.O_RDONLY | os.O_NOFOLLOW)
+            lock = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
             try:
                 if os.fstat(lock).st_uid == os.getuid():
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -104,6 +104,11 @@ def trial_of_command(command: Command, settings: RunSettings) -> Trial:
     """The command decides how many ranks there are. The job's world is only the GPUs it sees."""
     if settings.isolation not in (None, Isolation.PROCESS.value):
         raise InputError("the ranks of a command are its own processes, and cannot be threads")
+    if settings.data is False:
+        raise InputError(
+            "a command cannot run without data, since it could change files before it starts any "
+            "rank; give its script to `dryrank run --no-data`"
+        )
     is_chosen = (settings.gpus, settings.world, settings.cluster) != (None, None, None)
     command = dataclasses.replace(command, adjusts_gpus=not is_chosen)
     world = settings.world

@@ -27,9 +27,9 @@ class MadeUpUses:
             self._rank.record(MadeUpUse(use, site))
         return self._counts[key]
 
-    def report_unfollowed(self, error: ErrorInfo | None) -> None:
+    def report_unfollowed(self, error: ErrorInfo) -> None:
         """An error that the program raises itself may be its answer to one of those numbers."""
-        if error is not None and (error.is_from_python or error.type == "SystemExit"):
+        if error.is_from_python or error.type == "SystemExit":
             for site in +self.unfollowed:
                 self.report(Use.UNFOLLOWED, site)
 

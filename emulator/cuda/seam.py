@@ -20,8 +20,9 @@ from emulator.cuda.no_data import saving as saving_without_data
 from emulator.cuda.tensors import callbacks, dtensors, native, saving, tracing
 from emulator.cuda.tensors.mode import GpuMode
 from emulator.cuda.triton import launches as triton_launches
-from emulator.model.job import Job
+from emulator.model.job import Isolation, Job
 from emulator.runtime.current_rank import current
+from emulator.runtime.files.overlay import seam as overlay
 from emulator.runtime.patches import Aliases, Namespace, Patches
 from emulator.runtime.rank import Rank
 
@@ -57,8 +58,9 @@ def enable_virtual_gpus(
     outer = patches.enter_context(Patches())
 
     @functools.cache
-    def install_without_data() -> None:
+    def install_without_data(folder: str, isolation: Isolation) -> None:
         inner = outer.enter_context(Patches())
+        overlay.install(inner, folder, isolation)
         for seam in (no_data_mode, numbers, saving_without_data):
             seam.install(inner)
 
@@ -72,7 +74,8 @@ def enable_virtual_gpus(
     def install(job: Job) -> None:
         install_once()
         if job.skips_large_tensors:
-            install_without_data()
+            assert job.resources.folder is not None
+            install_without_data(job.resources.folder, job.isolation)
 
     _installers.append(install)
     patches.callback(_installers.pop)

@@ -82,6 +82,7 @@ CODES = {
             "inconclusive-dumps",
             "made-up-value",
             "no-data",
+            "read-only-files",
             "uneven-work",
             "unseen-ranks",
             "unsupported",

@@ -29,9 +29,11 @@ from emulator.cuda.made_up_uses import MadeUpUses
 from emulator.cuda.seam import virtual_gpus
 from emulator.hosts import signal_handlers
 from emulator.model.job import Function, Script
+from emulator.model.source import ErrorInfo
 from emulator.runtime.call_sites import calls_user_code, describe, describe_ending
 from emulator.runtime.children import console
 from emulator.runtime.files.clock import FileClock
+from emulator.runtime.files.overlay.seam import Confinement
 from emulator.runtime.rank import Rank
 from emulator.runtime.rank_base import RankBase
 
@@ -86,10 +88,10 @@ def _run_and_clean_up(
     except RankEnded:
         raise
     except SystemExit as exit:
-        last = Exit(describe_ending(exit))
+        last = Exit(_noted(rank, exit, describe_ending(exit)))
     except BaseException as error:
         note_a_missing_kernel(error)
-        last = Exit(describe(error))
+        last = Exit(_noted(rank, error, describe(error)))
         # As in a real process, the exception is still alive during these: exit handlers can see it,
         # and the Work objects, groups and stores that its frames hold are not freed first.
         clean_up()
@@ -98,9 +100,15 @@ def _run_and_clean_up(
     return _end(rank, last)
 
 
+def _noted(rank: RankBase, error: BaseException, described: ErrorInfo | None) -> ErrorInfo | None:
+    """Reports how the error may follow from running without data."""
+    if described is not None and rank.job.skips_large_tensors:
+        rank.part(MadeUpUses).report_unfollowed(described)
+        rank.part(Confinement).explain(error, described)
+    return described
+
+
 def _end(rank: RankBase, last: Exit) -> Exit:
-    if rank.job.skips_large_tensors:
-        rank.part(MadeUpUses).report_unfollowed(last.error)
     try:
         if last.error is None:
             rank.finish_collectives()
@@ -113,6 +121,8 @@ def _end(rank: RankBase, last: Exit) -> Exit:
 
 
 def _start(rank: RankBase) -> None:
+    if rank.job.skips_large_tensors:
+        rank.part(Confinement).begin()
     if faults := rank.faults:
         rank.run(faults.at_start())
     if isinstance(rank, Rank) and not rank.job.runs_steps:

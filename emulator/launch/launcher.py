@@ -30,6 +30,7 @@ from emulator.model.job import Function, Isolation, Job
 from emulator.model.trace.waits import Status
 from emulator.runtime.children import sweeper
 from emulator.runtime.children.descendants import Descendants, release_or_report
+from emulator.runtime.files.overlay.changes import notices_of_changes
 from emulator.runtime.output import Echo
 from emulator.temp_folders import temporary_folder
 
@@ -58,9 +59,13 @@ def emulate(job: Job, echo: Echo | None = None, choices: Choices | None = None) 
 
                 return run_command(job, echo, choices or Choices(job.seed))
             if job.spawning:
-                return _run_spawning_script(job, echo, choices or Choices(job.seed))
-            attempt = functools.partial(_run_attempt, echo, choices or Choices(job.seed), [])
-            return run_attempts(job, attempt)
+                execution = _run_spawning_script(job, echo, choices or Choices(job.seed))
+            else:
+                attempt = functools.partial(_run_attempt, echo, choices or Choices(job.seed), [])
+                execution = run_attempts(job, attempt)
+            if job.skips_large_tensors and job.resources.folder:
+                execution.trace.notices += notices_of_changes(job.resources.folder)
+            return execution
     finally:
         _one_run_at_a_time.release()
 

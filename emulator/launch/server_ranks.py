@@ -31,7 +31,8 @@ def start_from_servers(
     data, fork = pickled(job), can_fork()
     preloads = preloads_of(job.program)
     environments = [(*preloads.variables, ("PYTHONHASHSEED", seed)) for seed in _hash_seeds(job)]
-    pool, is_reused = stack.enter_context(pool_for_a_run()), not fork and is_keeping_warm()
+    pool = stack.enter_context(pool_for_a_run())
+    is_reused = not fork and is_keeping_warm() and not job.skips_large_tensors  # it is confined
     if fork:
         servers = [pool.get(variables, preloads.libraries) for variables in environments]
     else:

@@ -35,11 +35,12 @@ def grade_of_payload(payload: object) -> Grade:
 
 
 class Use(enum.Enum):
-    """What a program has done with a value that is not real."""
+    """What a program has done with a value that is not real, or with a file."""
 
     DECIDES = enum.auto()  # a branch or a shape may depend on it
     ASSUMES_FINITE = enum.auto()  # likewise, but a healthy run would decide the same
     UNFOLLOWED = enum.auto()  # it has gone where its uses cannot be seen, and was never printed
+    CHANGES_FILES = enum.auto()  # in native code or a command, where the overlay does not reach
 
 
 class MadeUpUse(NamedTuple):

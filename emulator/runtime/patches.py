@@ -41,6 +41,15 @@ class Patches(contextlib.ExitStack):
         """Like `wrap`, for a built-in function."""
         self.set(owner, name, _stand_in(getattr(owner, name), around))
 
+    def stand_in_below(
+        self, owner: object, name: str, around: Callable[..., Any]
+    ) -> tuple[object, StandIn]:
+        """Like `stand_in`, but inside any that are there. Returns the built-in and the new one."""
+        while isinstance(original := getattr(owner, name), StandIn):
+            owner, name = original, "_original"
+        self.set(owner, name, stand_in := StandIn(original, around))
+        return original, stand_in
+
     def set_on_built_in(self, kind: type, name: str, value: object) -> None:
         """Like `set`, for a class that is implemented in C."""
         self.callback(_force_attribute, kind, name, vars(kind)[name])

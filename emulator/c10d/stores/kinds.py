@@ -24,6 +24,7 @@ from emulator.runtime import current_rank
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.children.helpers import Helpers
 from emulator.runtime.current_rank import current, own_rank, summon
+from emulator.runtime.files.overlay import seam as overlay
 from emulator.runtime.patches import Patches
 
 _PORTS = range(1 << 16)
@@ -131,7 +132,7 @@ class FileStore(EmulatedStore):
             outside.before_opening(None)
         self.path, self._world_size = as_key(file_name), as_integer(world_size)
         wait_for_folder(self.path, nanoseconds(DEFAULT_TIMEOUT))
-        where = os.path.realpath(self.path)
+        where = overlay.for_another_process(os.path.realpath(self.path))
         request = OpenStore(StoreKind.FILE, capture_site(), 0, where, world_size=self._world_size)
         super().__init__(connect(request), DEFAULT_TIMEOUT)
         if rank := current():

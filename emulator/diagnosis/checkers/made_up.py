@@ -16,7 +16,9 @@ _WORDS = {
     Use.DECIDES: "decide[s] on a made-up value",
     Use.ASSUMES_FINITE: "check[s] for NaN or infinity, and [is|are] told that there is none",
     Use.UNFOLLOWED: "read[s] a made-up value, whose later uses dryrank cannot see",
+    Use.CHANGES_FILES: "use[s] files from native code or a command",
 }
+_ONLY_IN_FAILURES = Use.UNFOLLOWED, Use.CHANGES_FILES
 
 
 def weigh_made_up_values(history: History, found: list[Finding]) -> list[Finding]:
@@ -27,12 +29,19 @@ def weigh_made_up_values(history: History, found: list[Finding]) -> list[Finding
         own = _possible_causes(history, finding, reports)
         weighed.append(dataclasses.replace(finding, is_doubtful=True) if own else finding)
         causes += own
-    if causes:
+    if files := [it for it in causes if it[2].use is Use.CHANGES_FILES]:
+        message = "the failure below may follow from dryrank's keeping files as they were"
+        advice = (
+            "Without data, only Python sees the run's changes to files, and other code may make "
+            "none. Turn that part off, or point it to $DRYRANK_SCRATCH."
+        )
+        weighed.append(Finding("read-only-files", message, _rows(files), advice, (), files[0][1]))
+    if values := [it for it in causes if it[2].use is not Use.CHANGES_FILES]:
         message = "the failure below may follow from a value that dryrank made up"
         advice = "With real values the program may go another way. Try it with data, made small."
-        weighed.append(Finding("made-up-value", message, _rows(causes), advice, (), causes[0][1]))
+        weighed.append(Finding("made-up-value", message, _rows(values), advice, (), values[0][1]))
     doubted = set(causes)
-    if rest := [it for it in reports if it not in doubted and it[2].use is not Use.UNFOLLOWED]:
+    if rest := [it for it in reports if it not in doubted and it[2].use not in _ONLY_IN_FAILURES]:
         lines = wording.count(len({use.site.lines[:1] for _, _, use in rest}), "line")
         message = f"{lines} went by values that a run without data does not have"
         advice = (
@@ -57,7 +66,7 @@ def _possible_causes(history: History, error: Finding, reports: list[_Report]) -
         (rank, time, use)
         for rank, time, use in reports
         if (use.use is Use.DECIDES and time <= until)
-        or (use.use is Use.UNFOLLOWED and rank in raisers)
+        or (use.use in _ONLY_IN_FAILURES and rank in raisers)
     ]
 
 
