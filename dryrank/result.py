@@ -12,6 +12,7 @@ from dryrank.files.writing import Content, write_output
 from dryrank.report import layout, sentences
 from dryrank.report.findings import fit_findings, public_finding
 from dryrank.report.json_output import as_dict, render_json
+from dryrank.report.profile import render_profile
 from dryrank.report.records import RunRecord
 from dryrank.report.text import printable
 from emulator.errors import InputError
@@ -40,6 +41,7 @@ class Result(RunRecord):
     _trace: Trace = field(compare=False)
     _attempts: tuple[Result, ...] = field(default=(), compare=False)  # if there were several
     _cause: Finding | None = field(default=None, compare=False)  # the first finding
+    _shows_profile: bool = field(default=False, compare=False)  # in the text
 
     @property
     def attempts(self) -> list[Result]:
@@ -92,7 +94,8 @@ class Result(RunRecord):
     def __str__(self) -> str:
         """The diagnosis, as the command line prints it."""
         injections, notes, restarts, unmet = self._remarks()
-        tail = notes, restarts, self._summary() or "", unmet
+        profile = render_profile(self.profile) if self.profile and self._shows_profile else ""
+        tail = profile, notes, restarts, self._summary() or "", unmet
         findings = fit_findings(self.findings, layout.LINES - layout.height(injections, *tail))
         return layout.join_paragraphs(injections, *findings, *tail)
 

@@ -17,5 +17,9 @@ class UnsupportedError(NotImplementedError):
     """Raised inside a rank that asks for something the emulator cannot model."""
 
 
+class StepLimit(SystemExit):
+    """Ends a rank, as `sys.exit(0)` would, once it has made as many steps as the job allows."""
+
+
 class FindingWarning(UserWarning):
     """The category under which pytest reports a finding that does not change the outcome."""

@@ -11,6 +11,8 @@ from importlib.resources import files
 import jinja2
 from markupsafe import Markup
 
+from dryrank.report.memory_chart import memory_chart
+from dryrank.report.profile import render_profile
 from dryrank.report.saved_runs import agreement_of, attempts_of, sections_of, text_of
 from dryrank.report.schema import AnyFile, SuiteFile
 from dryrank.report.text import printable
@@ -55,6 +57,7 @@ def _environment() -> jinja2.Environment:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.globals.update(text_of=text_of, agreement_of=agreement_of)
     environment.globals.update(wording=wording, from_seconds=from_seconds)
+    environment.globals.update(render_profile=render_profile, memory_chart=memory_chart)
     environment.filters["sha256"] = _sha256
     return environment
 

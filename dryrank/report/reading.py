@@ -158,6 +158,9 @@ def _malformed(path: KeyPath, cause: str) -> _BadResultFile:
 
 def _check_result(result: ResultFile, path: KeyPath) -> None:
     _check_indexes(result, (*path, "trace"))
+    for kinds in (result.profile.memory, result.profile.steps) if result.profile else ():
+        if not _spans_fit([span for kind in kinds for span in kind.ranks], len(result.ranks)):
+            raise _malformed((*path, "profile"), "these are not ranks of the run")
     for index, attempt in enumerate(result.attempts):
         _check_indexes(attempt, (*path, "attempts", index, "trace"))
 

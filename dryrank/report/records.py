@@ -186,6 +186,45 @@ class SweepPoint(ResultPart):
     failure: str | None
 
 
+@dataclass(frozen=True)
+class MemoryProfile(ResultPart):
+    """The bytes on the fullest GPU of ranks that are alike. They are those of the fullest rank."""
+
+    ranks: Spans
+    capacity: Count
+    peak: Count
+    # What the peak consists of.
+    parameters: Int64
+    gradients: Int64
+    optimizer_state: Int64
+    activations: Int64  # and all else
+    # The highest use in each interval.
+    history_start: Seconds
+    history_interval: Seconds
+    history: list[Count] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class StepProfile(ResultPart):
+    """The last optimizer step of ranks that are alike. The times are those of the slowest."""
+
+    ranks: Spans
+    number: Count
+    seconds: Seconds
+    compute: Seconds
+    communication: Seconds  # that no compute hides
+    waiting: Seconds  # for a peer, or for the host
+
+
+@dataclass(frozen=True)
+class Profile(ResultPart):
+    """Whether a job fits its GPUs, and how long its steps take. The largest figures come first."""
+
+    memory: list[MemoryProfile]
+    steps: list[StepProfile]
+    slowest: list[str]  # the rank that others wait for, and the link that exposes most time
+
+
 RankResults = Annotated[list[RankResult], Constraints(max_length=limits.WORLD)]
 
 
@@ -214,3 +253,4 @@ class RunRecord(ResultPart):
     ranks: RankResults
     parent: RankResult | None = None  # of a script that starts its own ranks
     restarts: Count = 0
+    profile: Profile | None = None  # of an emulated run with GPU memory or optimizer steps

@@ -17,7 +17,7 @@ from dryrank.result import Result
 from dryrank.running.silent_runs import showing_progress_on_a_terminal
 from emulator.backends import versions
 from emulator.backends.registry import traits_of
-from emulator.errors import MachineError
+from emulator.errors import MachineError, Skipped
 from emulator.model.job import EntryPoint, Function
 from emulator.model.source import Origin, origin
 from emulator.model.units import to_seconds
@@ -69,6 +69,8 @@ def _run_on_hardware(trial: Trial, hardware: Hardware, echo: Echo | None) -> Exe
         raise MachineError(
             "hardware mode cannot follow ranks that a command starts; run it without dryrank"
         )
+    if trial.job.skips_large_tensors:
+        raise Skipped("hardware mode has real tensors, and cannot run a program without data")
     if trial.job.spawning:
         raise MachineError(
             "hardware mode cannot follow ranks that a script starts itself; run it with `python`"
@@ -104,6 +106,7 @@ def _emulate(trial: Trial, echo: Echo | None, choices: Choices | None) -> Execut
         tensors.free_engine_memory(trial)
         return execution
     tensors.check_that_tensors_fit(trial, need)
+    tensors.check_that_ranks_fit(trial.job)
     execution = emulate(trial.job, echo, choices)
     if need:
         execution.trace.notices.append(f"{need}, so this run had them.")

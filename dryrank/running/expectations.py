@@ -14,6 +14,7 @@ from dryrank.result import Result, traces_of
 from dryrank.running.values import as_plain, brief, first_mismatch
 from emulator.diagnosis import wording
 from emulator.diagnosis.ranges import in_ranges
+from emulator.model.gpu_memory import size_text
 from emulator.model.trace.marks import kinds_named
 from emulator.model.trace.totals import Total
 from emulator.model.trace.trace import Trace
@@ -161,6 +162,22 @@ class _ExpectationChecker:
                 yield ("values",), f"[has|have] {problem}"
         if problem := self._out_of_bounds(self._trace.ends[rank].time, expect.time):
             yield ("time",), f"ended after {problem}"
+        if not self._trace.is_real:
+            yield from self._check_profile(rank, expect)
+
+    def _check_profile(self, rank: int, expect: OfRank) -> Iterator[tuple[ExpectKeys, str]]:
+        if (bounds := expect.peak_memory) is not None:
+            if not (peak := self._result.ranks[rank].peak_gpu_bytes):
+                yield ("peak_memory",), "used no GPU memory"
+            elif bounds.min is not None and peak < bounds.min:
+                yield ("peak_memory",), f"used {size_text(peak)}, less than {size_text(bounds.min)}"
+            elif bounds.max is not None and peak > bounds.max:
+                yield ("peak_memory",), f"used {size_text(peak)}, more than {size_text(bounds.max)}"
+        if expect.step_time is not None:
+            if (step := self._trace.last_step(rank)) is None:
+                yield ("step_time",), "finished no optimizer step"
+            elif problem := self._out_of_bounds(step.end - step.start, expect.step_time):
+                yield ("step_time",), f"made step {step.number} in {problem}"
 
     def _out_of_bounds(self, time: int, bounds: Time | None) -> str | None:
         if bounds is None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from dryrank.inputs.trials import Trial
 from dryrank.report.findings import public_finding
+from dryrank.report.profile import profile_of
 from dryrank.report.records import FaultResult, Firing, Location, RankError, RankResult
 from dryrank.report.sentences import unmet_unless_ok
 from dryrank.report.text import relative_path
@@ -140,6 +141,8 @@ def _result(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Result:
         name=trial.name,
         mode="hardware" if trace.is_real else "emulated",
         faults=faults,
+        profile=profile_of(trace) if trace.step_ends or trace.gpu_memory else None,
+        _shows_profile=trial.job.skips_large_tensors or trial.job.max_steps is not None,
     )
 
 

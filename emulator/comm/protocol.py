@@ -17,12 +17,12 @@ from emulator.backends.nccl import rules as nccl
 from emulator.backends.stores import StoreKind
 from emulator.model.borrowed_buffers import BorrowedBuffer
 from emulator.model.chunks import Chunks
-from emulator.model.gpu_memory import GpuMemoryUse
+from emulator.model.gpu_memory import GpuMemoryUse, MemoryHistory
 from emulator.model.operations import Signature
 from emulator.model.recorder_entries import DumpOptions, Entry
 from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.calls import QueuePlace
-from emulator.model.trace.rank_events import RankEvent
+from emulator.model.trace.rank_events import RankEvent, StepEnded
 from emulator.model.trace.rendezvous import GroupSpec
 from emulator.model.trace.waits import ThreadWait
 from emulator.model.training import TrainingContext
@@ -453,6 +453,8 @@ Note = (
     | TriggerMatched
     | RankEvent
     | GpuMemoryUse
+    | MemoryHistory
+    | StepEnded
 ) | (
     Assumption
     | ChildStarted

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from emulator.model.gpu_memory import BLOCK, size_text
+from emulator.cuda.memory_history import HistoryBuilder
+from emulator.model.gpu_memory import BLOCK, MemoryKind, size_text
 from emulator.model.source import CallSite, Frame, Holder, Shortage
 from emulator.model.trace.callers import API_FILE
 from emulator.runtime.call_sites import capture_site, is_on_stack
@@ -44,6 +45,10 @@ class DeviceMemory:
         self.capacity = capacity
         self.used = self.peak = self.total_allocated = self.failures = 0
         self.highest = 0  # the peak that the program cannot reset
+        self.records = 0  # how often that has risen
+        self.by_kind = [0] * len(MemoryKind)
+        self.by_kind_at_highest = self.by_kind.copy()
+        self.history = HistoryBuilder()
         self.first_filled: tuple[Frame, ...] = ()  # where it first held more than one block
         self.sites: dict[int, tuple[int, CallSite]] = {}  # by allocation, with its size
         self._on_record, self._finish_work = on_record, finish_work
@@ -77,7 +82,8 @@ class DeviceMemory:
             if self.used > self.highest:
                 if self.used > BLOCK and not self.first_filled:
                     self._note_the_line()
-                self.highest = self.used
+                self.highest, self.by_kind_at_highest = self.used, self.by_kind.copy()
+                self.records += 1
                 self._on_record()
 
     def _note_the_line(self) -> None:
@@ -142,11 +148,12 @@ class DeviceMemory:
 class Allocation:
     """The tag that places a storage on a GPU. Its bytes count until the storage is freed."""
 
-    __slots__ = ("_size", "memory")
+    __slots__ = ("_kind", "_records_before", "_size", "memory")
 
     def __init__(self, memory: DeviceMemory, size: int, site: CallSite | None = None) -> None:
         """Raises OutOfMemoryError if it does not fit. `__del__` then runs all the same."""
-        self.memory, self._size = memory, 0
+        self.memory, self._size, self._records_before = memory, 0, memory.records
+        self._kind: MemoryKind | None = None
         size += -size % BLOCK  # `resize`, written out because every operator's output comes here
         memory.change(size)
         self._size = size
@@ -156,13 +163,29 @@ class Allocation:
     def resize(self, size: int) -> None:
         memory = self.memory
         size += -size % BLOCK
-        memory.change(size - self._size)
-        self._size = size
+        records, growth = memory.records, size - self._size
+        memory.change(growth)
+        self._size, self._records_before = size, records
+        self._count(growth)
         if size >= memory.size_worth_a_line:
             memory.sites[id(self)] = size, capture_site()
         else:
             memory.sites.pop(id(self), None)
 
+    def label(self, kind: MemoryKind) -> None:
+        """The first label stays."""
+        if self._kind is None:
+            self._kind = kind
+            self._count(self._size)
+
+    def _count(self, nbytes: int) -> None:
+        if self._kind is not None:
+            self.memory.by_kind[self._kind] += nbytes
+            if self.memory.records > self._records_before:  # it was there at the highest peak
+                self.memory.by_kind_at_highest[self._kind] += nbytes
+
     def __del__(self) -> None:
         self.memory.used -= self._size
+        if self._kind is not None:
+            self.memory.by_kind[self._kind] -= self._size
         self.memory.sites.pop(id(self), None)

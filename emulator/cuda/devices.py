@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 from collections import Counter
@@ -15,7 +16,8 @@ from emulator.cuda.allocations import DeviceMemory
 from emulator.cuda.generators import Generator
 from emulator.cuda.pinned import PinnedMemory
 from emulator.cuda.stream_table import StreamsOfGpus
-from emulator.model.gpu_memory import GpuMemoryUse
+from emulator.model.gpu_memory import GpuMemoryUse, MemoryHistory
+from emulator.model.trace.rank_events import StepEnded
 from emulator.runtime.current_rank import current
 from emulator.runtime.function_modes import all_modes
 from emulator.runtime.rank import Rank
@@ -49,6 +51,7 @@ class Gpus(StreamsOfGpus):
         self.lazy_calls: list[Callable[[], object]] = []  # to make once CUDA is initialized
         self._visible: list[int] | None = None
         self._memories: dict[int, DeviceMemory] = {}
+        self._records = 0
         self._freed: dict[int, int] = {}
         self._claimed: set[int] = set()
         self._last_claimed: int | None = None
@@ -198,10 +201,50 @@ class Gpus(StreamsOfGpus):
     def _report_memory(self) -> None:
         rank, visible = self.rank, self._visible or []
         for index in sorted(self._claimed.union(self._memories)):
-            memory = self._memories.get(index)
-            peak, frames = (memory.highest, memory.first_filled) if memory else (0, ())
-            node, is_claimed = rank.job.node_of(rank.index), index in self._claimed
-            rank.record(GpuMemoryUse(node, visible[index], peak, is_claimed, frames))
+            use = GpuMemoryUse(
+                rank.job.node_of(rank.index), visible[index], 0, index in self._claimed, ()
+            )
+            if memory := self._memories.get(index):
+                parameters, gradients, state = memory.by_kind_at_highest
+                use = use._replace(
+                    peak=memory.highest,
+                    frames=memory.first_filled,
+                    capacity=memory.capacity,
+                    kinds=(parameters, gradients, state),
+                )
+            rank.record(use)
+
+    def take_new_peak(self) -> bool:
+        """Returns whether a GPU has reached a new peak since the last call."""
+        before, self._records = self._records, sum(it.records for it in self._memories.values())
+        return self._records > before
+
+    def memory_in_use(self, index: int) -> int:
+        return self._memories[index].used if index in self._memories else 0
+
+    def note_kernel(self, index: int, start: int, used: int) -> None:
+        if (memory := self._memories.get(index)) and memory.history.add(start, used):
+            self.rank.due_reports[self._report_history] = None
+
+    def _report_history(self) -> None:
+        for index, memory in self._memories.items():
+            gpu, history = (self._visible or [])[index], memory.history
+            self.rank.record(MemoryHistory(gpu, history.start, history.interval, (*history.highs,)))
+
+    def report_end_of(self, step: int) -> None:
+        """The step ends when the current stream has done what has been launched so far."""
+        if not self._memories or self.is_capturing:
+            self.rank.record(StepEnded(step, self.rank.now))
+            return
+        index = (
+            self.current_device if self.current_device in self._memories else min(self._memories)
+        )
+        self.current_stream(index).queue.when_reached(
+            self.rank.now, functools.partial(self._report_step, step)
+        )
+
+    def _report_step(self, step: int, time: int) -> None:
+        self.rank.record(StepEnded(step, time))
 
     def fail(self, message: str) -> bool:
         """Gives the GPU that the rank works on an error. Returns False if it has used none."""

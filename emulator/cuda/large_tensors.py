@@ -14,12 +14,16 @@ from torch import Tensor
 from emulator.cuda.devices import Gpus
 from emulator.cuda.fake_devices import is_faking
 from emulator.model.gpu_memory import size_text
+from emulator.model.source import ErrorInfo
+from emulator.model.trace.rank_events import Hazard
+from emulator.runtime.rank import Rank
 
 _Args = Sequence[Any]
 _Kwargs = Mapping[str, Any]
 _Layout = tuple[int, torch.dtype]  # the number of elements, and their type unless one is given
 
 _HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: .*you tried to allocate (\d+) bytes")
+_ADVICE = "; with `--no-data` it takes no memory"
 
 
 def _elements(sizes: _Args, kwargs: _Kwargs) -> int:
@@ -97,6 +101,13 @@ def check_result_fits(gpus: Gpus, index: int, name: str, args: _Args, kwargs: _K
     gpus.memory(index).check_room(nbytes)
 
 
+def note_a_full_host(rank: Rank, error: ErrorInfo) -> None:
+    """The machine that the program is meant for may have more memory than this one."""
+    if (refused := _HOST_IS_FULL.search(error.message)) and rank.job.data:
+        what = f"a tensor of {size_text(int(refused[1]))}, which does not fit the host{_ADVICE}"
+        rank.record(Hazard("unsupported", what, error.site))
+
+
 def explain_full_host(gpus: Gpus, index: int, error: RuntimeError) -> None:
     """If this error is the host's refusal of a GPU's tensor, raises what it stands for."""
     if refused := _HOST_IS_FULL.search(str(error)):
@@ -105,4 +116,7 @@ def explain_full_host(gpus: Gpus, index: int, error: RuntimeError) -> None:
             gpus.memory(index).check_room(nbytes)
         except torch.OutOfMemoryError as out_of_memory:
             raise out_of_memory from None
-        gpus.rank.refuse(f"a tensor of {size_text(nbytes)}, which fits the GPU but not the host")
+        advice = _ADVICE if gpus.has_data else ""
+        gpus.rank.refuse(
+            f"a tensor of {size_text(nbytes)}, which fits the GPU but not the host{advice}"
+        )

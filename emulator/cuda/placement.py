@@ -17,6 +17,7 @@ from emulator.cuda.allocations import Allocation, DeviceMemory
 from emulator.cuda.devices import Gpus, current_gpus
 from emulator.cuda.fake_devices import gpu_of
 from emulator.cuda.pinned import PinnedBlock
+from emulator.model.gpu_memory import MemoryKind
 from emulator.runtime.call_sites import capture_site
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
@@ -84,6 +85,13 @@ def tag_untagged(gpus: Gpus, values: Iterable[object], index: int | None) -> Non
             for storage in storages_of(tensor):
                 if _TAG not in storage.__dict__:
                     storage.__dict__[_TAG] = Allocation(memory, storage.nbytes())
+
+
+def label_storages(values: Iterable[object], kind: MemoryKind) -> None:
+    with no_torch_function():
+        for storage in (it for tensor in tensors_among(values) for it in storages_of(tensor)):
+            if (tag := storage.__dict__.get(_TAG)) is not None:
+                tag.label(kind)
 
 
 def storage_device(storage: torch.UntypedStorage) -> int | None:

@@ -71,16 +71,18 @@ class Launch(NamedTuple):
     duration: int
     site: CallSite
     run: Callable[[], object] | None = None  # what is left to do when its turn comes
+    memory: int = 0  # in use when it was launched
 
 
 class _Reach(NamedTuple):
     point: Point
     time: int  # at which the host recorded it
+    then: Callable[[int], object] | None = None  # takes the point's time
 
 
 class Queue:
-    def __init__(self, host: HostClock, on_work: Callable[[int, int, CallSite], None]) -> None:
-        """`on_work` is told the start, end and site of each kernel."""
+    def __init__(self, host: HostClock, on_work: Callable[[int, int, Launch], None]) -> None:
+        """`on_work` is told the start and the end of each kernel."""
         self.id = next(host.queue_ids)
         self.clock: VectorClock = {self: 0}
         self.idle_from = 0  # when the work before the backlog ends
@@ -118,7 +120,7 @@ class Queue:
         start = max(self.idle_from, launch.time)
         self.idle_from = start + launch.duration
         if launch.duration:
-            self._on_work(start, self.idle_from, launch.site)
+            self._on_work(start, self.idle_from, launch)
         if launch.run is not None:
             launch.run()
 
@@ -129,6 +131,13 @@ class Queue:
         point = Point(self.clock.copy(), None, self)
         self.backlog.append(_Reach(point, now))
         return point
+
+    def when_reached(self, now: int, then: Callable[[int], object]) -> None:
+        """Calls `then` with the time of `mark`, once that is known."""
+        if self.backlog:
+            self.backlog.append(_Reach(Point({}, None, self), now, then))
+        else:
+            then(max(self.idle_from, now))
 
     def wait(self, point: Point) -> None:
         """Makes all later launches come after the point."""
@@ -156,6 +165,8 @@ class Queue:
             elif isinstance(step, _Reach):
                 step.point.time = max(self.idle_from, step.time)
                 freed += step.point.waiters
+                if step.then is not None:
+                    step.then(step.point.time)
             elif step.time is None:
                 step.waiters.append(self)
                 break

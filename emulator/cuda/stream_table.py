@@ -45,6 +45,12 @@ class StreamsOfGpus(abc.ABC):
     @abc.abstractmethod
     def index(self, device: Any = None) -> int: ...
 
+    @abc.abstractmethod
+    def memory_in_use(self, index: int) -> int: ...
+
+    @abc.abstractmethod
+    def note_kernel(self, index: int, start: int, used: int) -> None: ...
+
     def check(self, index: int) -> None:
         """Raises the GPU's error, if it has one. As in CUDA, nothing clears it."""
         if index in self.errors:

@@ -46,6 +46,10 @@ class StreamOwner(Protocol):
 
     def check(self, index: int) -> None: ...
 
+    def memory_in_use(self, index: int) -> int: ...
+
+    def note_kernel(self, index: int, start: int, used: int) -> None: ...
+
 
 class Connections:
     """How launches get from the host to its GPUs. CUDA reads these variables when it starts."""
@@ -110,7 +114,7 @@ class Stream(_RealStream):  # type: ignore[misc]
     def __init__(
         self, gpus: StreamOwner, index: int, number: int, name: StreamName, priority: int = 0
     ) -> None:
-        self._gpus, self.name = gpus, name
+        self._gpus, self._index, self.name = gpus, index, name
         self.cuda_stream, self.priority = number, priority
         self.queue = Queue(gpus.host, self._note_work)
         self.freed = FreedBlocks(name, self.queue)
@@ -136,19 +140,21 @@ class Stream(_RealStream):  # type: ignore[misc]
     def launch(
         self, duration: int, site: CallSite, run: Callable[[], object] | None = None
     ) -> None:
-        self.queue.add(Launch(self._gpus.rank.now, duration, site, run))
+        gpus = self._gpus
+        self.queue.add(Launch(gpus.rank.now, duration, site, run, gpus.memory_in_use(self._index)))
 
     def finish_launch(self) -> None:
         if self._gpus.connections.blocks_host:
             self.synchronize()
 
-    def _note_work(self, start: int, end: int, site: CallSite) -> None:
+    def _note_work(self, start: int, end: int, launch: Launch) -> None:
         self._ends.append(end)
+        self._gpus.note_kernel(self._index, start, launch.memory)
         if (work := self._unreported) is not None and work[1] == start:
             work[1:3] = end, work[2] + 1
             return
         self._report_work()
-        self._unreported = [start, end, 1, site]
+        self._unreported = [start, end, 1, launch.site]
         self._gpus.rank.due_reports[self._report_work] = None
 
     def _report_work(self) -> None:

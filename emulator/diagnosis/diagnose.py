@@ -23,6 +23,7 @@ from emulator.diagnosis.checkers.messages import (
 from emulator.diagnosis.checkers.mismatches import find_mismatches, merge_across_groups
 from emulator.diagnosis.checkers.real_time import find_overdue_ranks, find_uneven_work
 from emulator.diagnosis.checkers.replicas import find_different_models, find_drift
+from emulator.diagnosis.checkers.step_limit import weigh_step_limit
 from emulator.diagnosis.checkers.streams import find_stream_races
 from emulator.diagnosis.checkers.threads import find_failed_threads
 from emulator.diagnosis.checkers.unfired import report_unfired, why_unfired
@@ -105,7 +106,7 @@ def _run_checkers(history: History, silenced: Collection[str]) -> list[Finding]:
         from emulator.diagnosis.checkers.shared_parts import name_shared_parts  # slow to import
 
         found = name_shared_parts(trace, trace.cluster, found)
-    found = weigh_made_up_values(history, found)
+    found = weigh_step_limit(history, weigh_made_up_values(history, found))
     # A collective that a rank makes while an exception propagates is bound to be mismatched.
     clean_ups = {hang.site for hang in hung_in_clean_up(history).values()}
     return [

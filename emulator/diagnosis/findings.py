@@ -83,6 +83,7 @@ CODES = {
             "made-up-value",
             "no-data",
             "read-only-files",
+            "step-limit",
             "uneven-work",
             "unseen-ranks",
             "unsupported",

@@ -26,11 +26,11 @@ from emulator.engine.turns import StillRunning
 from emulator.kernel.choices import Choices
 from emulator.kernel.tasks import Steps
 from emulator.model.faults.fault import Fault
-from emulator.model.gpu_memory import GpuMemoryUse
+from emulator.model.gpu_memory import GpuMemoryUse, MemoryHistory
 from emulator.model.job import Job
 from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.injections import Injection
-from emulator.model.trace.rank_events import GpuWork, RankEvent, TimedEvent
+from emulator.model.trace.rank_events import GpuWork, RankEvent, StepEnded, TimedEvent
 from emulator.model.trace.stream_order import drop_ordered_races
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.trimming import keep_gpu_work
@@ -182,6 +182,11 @@ class Engine(MainLoop):
                 keep_gpu_work(world.trace, rank.index, note)
             case GpuMemoryUse():
                 world.trace.note_gpu_memory(rank.index, note)
+            case MemoryHistory():
+                world.trace.memory_history[rank.index, note.gpu] = note
+            case StepEnded(step, time):
+                (ends := world.trace.step_ends.setdefault(rank.index, {}))[step] = time
+                ends.pop(step - 2, None)
             case _ if isinstance(note, RankEvent):
                 world.trace.events.append(TimedEvent(rank.index, world.now, note))
 

@@ -28,7 +28,7 @@ class MainLoop(abc.ABC):
         self._world = world
         silence = SilenceMonitor(self.rank_locations)
         self._outside = TasksOutside(world, job.options, silence, self._serve_out_of_turn)
-        self._turns = Turns(world, job.options.wall_limit, silence, self._outside)
+        self._turns = Turns(world, job, silence, self._outside)
         self._externals = RealTimePacer(world, job.options.outside_wait, silence)
         self._hosts_to_stop: list[Host] = []  # by the main thread
         self._hand_over = HandOver(self._pass_turn)

@@ -16,11 +16,13 @@ from emulator.engine.long_turns import (
     communicates,
     has_work,
 )
+from emulator.engine.memory_guard import MemoryGuard
 from emulator.engine.outside import TasksOutside
 from emulator.engine.overlap import Overlap
 from emulator.engine.progress import SilenceMonitor
 from emulator.kernel.real_time import monotonic
 from emulator.kernel.tasks import Steps
+from emulator.model.job import Job
 from emulator.model.trace.waits import RankWait
 from emulator.model.units import to_seconds
 
@@ -38,10 +40,11 @@ class Turns:
     """A task that blocks on something outside the engine is set aside, and the others go on."""
 
     def __init__(
-        self, world: World, wall_limit: float, silence: SilenceMonitor, outside: TasksOutside
+        self, world: World, job: Job, silence: SilenceMonitor, outside: TasksOutside
     ) -> None:
         self.running: RankTask | None = None
-        self._world, self._wall_limit, self._silence = world, wall_limit, silence
+        self._world, self._wall_limit, self._silence = world, job.options.wall_limit, silence
+        self._memory = MemoryGuard(job)
         self._outside, self._overlap = outside, Overlap(world, outside.aside)
         self._horizon = 0
         self._began = self._only_daemons_since = monotonic()
@@ -94,6 +97,7 @@ class Turns:
         last, is_over = type(messages[-1]) if messages else None, True
         if last not in _ENDS_A_TURN:
             messages, is_over = self._wait_out(task, messages)
+        self._memory.check()
         self.running, rank = None, task
         if world.choices.on_turn:
             world.choices.on_turn(task.index, self._reply, messages)
@@ -155,6 +159,7 @@ class Turns:
             turn.receive(CHECK_INTERVAL)
             self._outside.admit_helpers()
             self._silence.check()
+            self._memory.check()
         if turn.is_over:
             del self._long_turns[task]
         messages, turn.messages = turn.messages, []

@@ -21,10 +21,12 @@ from emulator.backends.registry import traits_of
 from emulator.c10d.first_barrier import AssignedGpu
 from emulator.c10d.meta_tensors import note_a_missing_kernel
 from emulator.c10d.stores import kinds as stores
+from emulator.c10d.training.memory_kinds import label_memory
 from emulator.client.groups import world_prefix
 from emulator.comm.host import RankEnded
 from emulator.comm.protocol import Exit
 from emulator.cuda.devices import current_gpus
+from emulator.cuda.large_tensors import note_a_full_host
 from emulator.cuda.made_up_uses import MadeUpUses
 from emulator.cuda.seam import virtual_gpus
 from emulator.hosts import signal_handlers
@@ -101,7 +103,9 @@ def _run_and_clean_up(
 
 
 def _noted(rank: RankBase, error: BaseException, described: ErrorInfo | None) -> ErrorInfo | None:
-    """Reports how the error may follow from running without data."""
+    """Reports how the error may follow from this machine, or from running without data."""
+    if described is not None and isinstance(rank, Rank):
+        note_a_full_host(rank, described)
     if described is not None and rank.job.skips_large_tensors:
         rank.part(MadeUpUses).report_unfollowed(described)
         rank.part(Confinement).explain(error, described)
@@ -109,6 +113,8 @@ def _noted(rank: RankBase, error: BaseException, described: ErrorInfo | None) ->
 
 
 def _end(rank: RankBase, last: Exit) -> Exit:
+    if last.error is not None and last.error.shortage is not None:
+        label_memory(rank)
     try:
         if last.error is None:
             rank.finish_collectives()

@@ -22,6 +22,7 @@ from emulator.c10d.stores import holders as store_holders
 from emulator.c10d.stores import kinds as stores
 from emulator.c10d.tensors import premul_factor, races
 from emulator.c10d.training import context as training
+from emulator.c10d.training import memory_kinds
 from emulator.c10d.works import futures
 from emulator.cuda import seam as gpus
 from emulator.hosts import signal_handlers
@@ -91,7 +92,8 @@ def open_seams(*namespaces: Namespace) -> Patches:
         patches.enter_context(_ALIASES.swapped([vars(sys.modules["__main__"]), *namespaces]))
         for seam in _SEAMS:
             seam.install(patches)
-        gpus.enable_virtual_gpus(patches, namespaces, (premul_factor.install, param_comms.install))
+        with_gpus = premul_factor.install, param_comms.install, memory_kinds.install
+        gpus.enable_virtual_gpus(patches, namespaces, with_gpus)
         # One thread is the default under torchrun, and OpenMP's threads do not survive a fork.
         patches.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)

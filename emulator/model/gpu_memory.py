@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from typing import NamedTuple
 
 from emulator.model.source import Frame
@@ -17,6 +18,23 @@ def size_text(nbytes: int) -> str:
     return f"{nbytes} bytes"
 
 
+class MemoryKind(enum.IntEnum):
+    """All other memory counts as activations."""
+
+    PARAMETERS = 0
+    GRADIENTS = 1
+    OPTIMIZER_STATE = 2
+
+
+class MemoryHistory(NamedTuple):
+    """One rank's highest use of one GPU in each interval. Each report replaces the one before."""
+
+    gpu: int
+    start: int
+    interval: int
+    highs: tuple[int, ...]
+
+
 class GpuMemoryUse(NamedTuple):
     """One rank's use of one GPU so far. Each report replaces the one before."""
 
@@ -25,3 +43,5 @@ class GpuMemoryUse(NamedTuple):
     peak: int
     is_claimed: bool  # the rank has made it the current device, or has communicated on it
     frames: tuple[Frame, ...]  # where the rank first held more than one block there
+    capacity: int = 0
+    kinds: tuple[int, int, int] = (0, 0, 0)  # at the peak, by `MemoryKind`

@@ -66,6 +66,8 @@ class WrittenCluster(ScenarioModel):
     """A preset such as dgx-h100, or a file of these keys. Keys beside it take precedence."""
     gpu: Text | None = None
     """Its kind, such as a100, h100 or h100-pcie."""
+    gpu_memory_bandwidth: Bandwidth | None = None
+    """For a variant whose memory is slower or faster than its kind's, as in 2400GB/s."""
     nodes: Annotated[int, values.integers(1, limits.WORLD)] | None = 1
     gpus_per_node: Annotated[int, values.integers(1, limits.WORLD)] | None = None
     nics_per_node: PositiveInt | None = None
@@ -164,7 +166,8 @@ def build(keys: ClusterKeys, world: int, nodes: int) -> Cluster:
         guesses.append(
             f"There are no constants for the GPU {shown(spec.gpu)}; it is timed as {kind}."
         )
-    gpu = hardware.GPUS[kind]
+    gpu, device = hardware.GPUS[kind], hardware.gpu_named(spec.gpu or kind)
+    bandwidth = spec.gpu_memory_bandwidth or device.memory_bandwidth
     nic = gpu.nic if spec.nic is None else spec.nic / 8e9
     if not 1e-9 < nic < 1e9:
         nic = gpu.nic
@@ -176,7 +179,7 @@ def build(keys: ClusterKeys, world: int, nodes: int) -> Cluster:
         nics_per_node=min(spec.nics_per_node or gpus, _MOST_NICS_FOR_A_GPU * gpus),
         nic=nic,
         timing=hardware.timing_of(gpu, hardware.FABRICS[spec.fabric], nic),
-        gpu=hardware.gpu_named(spec.gpu or kind),
+        gpu=dataclasses.replace(device, memory_bandwidth=bandwidth),
         nodes_per_leaf=spec.nodes_per_leaf,
         rails=spec.rails,
         spines=spec.spines,

@@ -16,6 +16,7 @@ from emulator.scenario.selections import RANKS_SCHEMA, nonempty_ranks, ranks
 from emulator.scenario.values import (
     AnyData,
     Duration,
+    MemorySize,
     ParsedBy,
     Regex,
     Tolerance,
@@ -78,17 +79,27 @@ CountRange = Annotated[Bounds, ParsedBy(_bounds, {"type": ["integer", "object"]}
 Counts = dict[Annotated[str, one_of("kind of call", COUNTED_NAMES, **KIND_SYNONYMS)], CountRange]
 
 
-class Time(ScenarioModel):
-    min: Duration | None = None
-    max: Duration | None = None
+class Range(ScenarioModel):
+    min: int | None = None
+    max: int | None = None
 
     @model_validator(mode="after")
-    def _is_a_range(self) -> Time:
+    def _is_a_range(self) -> Range:
         if self.min is None and self.max is None:
             raise BadValue("give `min`, `max` or both")
         if self.min is not None and self.max is not None and self.min > self.max:
             raise BadValue("`min` is greater than `max`", "min")
         return self
+
+
+class Time(Range):
+    min: Duration | None = None
+    max: Duration | None = None
+
+
+class Memory(Range):
+    min: MemorySize | None = None
+    max: MemorySize | None = None
 
 
 class Counting(ScenarioModel):
@@ -114,6 +125,10 @@ class OfRank(Counting):
     """Count only the calls on this group: default, a name from `groups` or `mesh`, or its ranks."""
     time: Time | None = None
     """When the rank ends."""
+    step_time: Time | None = None
+    """How long its last optimizer step takes. Hardware mode does not check this."""
+    peak_memory: Memory | None = None
+    """On its fullest GPU. Hardware mode does not check this."""
 
 
 class OfRun(Counting):
@@ -132,6 +147,10 @@ class OfRun(Counting):
     counts: Counts | None = None
     """As under `ranks`, for every rank."""
     group: GroupSelector | None = None
+    """Likewise."""
+    step_time: Time | None = None
+    """Likewise."""
+    peak_memory: Memory | None = None
     """Likewise."""
     tolerance: Tolerance = 1e-6
     """How far a floating-point value may be off, relative to its size."""
@@ -154,7 +173,7 @@ class Expect(OfRun):
         return self.model_copy(update={name: getattr(own, name) for name in own.model_fields_set})
 
     def for_every_rank(self) -> OfRank:
-        given = self.model_fields_set & {"values", "counts", "group"}
+        given = self.model_fields_set & {"values", "counts", "group", "step_time", "peak_memory"}
         return OfRank.model_construct(**{name: getattr(self, name) for name in given})
 
     def describes_a_failure(self) -> bool:

@@ -24,6 +24,7 @@ from dryrank.pytest_plugin.rank.fixtures import RankFixtures
 from dryrank.pytest_plugin.rank.rank_events import ExceptionReporter
 from dryrank.pytest_plugin.rank.unittest_cases import run_test_case
 from emulator.comm.host import RankEnded
+from emulator.errors import StepLimit
 from emulator.hosts.pickling.copies import Copier
 from emulator.runtime.seeding import inherited_seeds
 
@@ -100,6 +101,8 @@ class RankTest:
         arguments = {name: fixtures.get(name) for name in self.argnames}
         try:
             value = function(**arguments)
+        except StepLimit:
+            return None
         except SystemExit as exit:
             if exit.code in (None, 0):  # the rank would count as finished
                 raise pytest.fail.Exception("the test called sys.exit before its end") from exit

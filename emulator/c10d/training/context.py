@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from emulator.c10d.training import gradients, names, steps
+from emulator.c10d.training import gradients, names, step_ends, steps
 from emulator.client.invocation import Invocation
 from emulator.model.training import MissingGradients, TrainingContext
 from emulator.runtime.patches import Patches
@@ -119,5 +119,5 @@ def _init_node(node: BackwardCFunction) -> None:
 
 def install(patches: Patches) -> None:
     patches.set(BackwardCFunction, "__init__", _init_node)
-    for part in (gradients, names, steps):
+    for part in (gradients, names, step_ends):
         part.install(patches)

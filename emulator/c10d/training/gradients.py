@@ -10,6 +10,7 @@ import torch
 from torch.nn import Module, Parameter
 from torch.nn.parallel import DistributedDataParallel
 
+from emulator.c10d.training.memory_kinds import label_memory
 from emulator.c10d.training.names import Models, NamedParameter, walk_parameters
 from emulator.c10d.training.steps import Steps
 from emulator.model.training import MissingGradients
@@ -77,6 +78,7 @@ class Gradients:
             result = backward()
         finally:
             self.is_in_backward, self._parameters = False, {}
+            label_memory(self._rank)
         with torch._C.DisableTorchFunction():
             missing = self._compare(zip(roots, before, strict=True))
         self.missing = self.missing or MissingGradients()

@@ -50,7 +50,7 @@ _WORDS = {
     "no-data": (
         "give[s] meta or fake tensors to {what}",
         "torch answers such a call without any backend, so dryrank could not check it. Use real "
-        "tensors of a smaller size, or a scenario with `data: false`.",
+        "tensors: with `--no-data`, large ones take no memory.",
     ),
     "unseen-ranks": (
         "[has|have] ranks that dryrank cannot see, in {what}",

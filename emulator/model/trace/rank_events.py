@@ -152,6 +152,18 @@ class GpuWork(NamedTuple):
     site: CallSite
 
 
+class StepEnded(NamedTuple):
+    """Step 0 ends when the optimizer is made. A later update of the same step replaces this."""
+
+    step: int
+    time: int  # at which the GPU gets there
+
+
+class StoppedAtLimit(NamedTuple):
+    steps: int
+    site: CallSite
+
+
 RankEvent = (
     NewGroupCall
     | Hazard
@@ -169,6 +181,7 @@ RankEvent = (
     | CallerMessage
     | GpuWork
     | MadeUpUse
+    | StoppedAtLimit
 )
 
 

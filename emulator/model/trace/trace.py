@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from emulator.model.faults.fault import Fault
-from emulator.model.gpu_memory import GpuMemoryUse
+from emulator.model.gpu_memory import GpuMemoryUse, MemoryHistory
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.choice_log import ChoiceLog
 from emulator.model.trace.injections import Injection, TransferTime
@@ -18,6 +18,12 @@ from emulator.model.trace.waits import Failure, RankEnd, RankWait, UnevenWork, W
 
 if TYPE_CHECKING:
     from emulator.network.cluster import Cluster
+
+
+class Step(NamedTuple):
+    number: int
+    start: int
+    end: int
 
 
 @dataclass
@@ -43,6 +49,8 @@ class Trace:
     gpu_memory: dict[tuple[int, int], GpuMemoryUse] = field(default_factory=dict)  # by rank and GPU
     gpu_work: dict[int, deque[GpuWork]] = field(default_factory=dict)  # each rank's latest
     gpu_work_trimmed: int = 0
+    memory_history: dict[tuple[int, int], MemoryHistory] = field(default_factory=dict)
+    step_ends: dict[int, dict[int, int]] = field(default_factory=dict)  # of each rank's last two
 
     # Faults and their effects.
     faults: tuple[Fault, ...] = ()
@@ -101,6 +109,11 @@ class Trace:
         for (rank, _), use in self.gpu_memory.items():
             peaks[rank] = max(peaks[rank], use.peak)
         return peaks
+
+    def last_step(self, rank: int) -> Step | None:
+        ends = self.step_ends.get(rank, {})
+        number = max(ends, default=0)
+        return Step(number, ends[number - 1], ends[number]) if number - 1 in ends else None
 
     def firings(self, fault: Fault) -> list[Injection]:
         return [
