@@ -44,7 +44,8 @@ def launch(gpus: Gpus, call: GpuCall) -> Any:
     stream = _prepare(gpus, call)
     seed = _take_seed(gpus, call) if operator.is_random else None
     if not gpus.has_data and (skipped := try_to_skip(gpus, operator, args, kwargs, call.written)):
-        _launch_skipped(gpus, stream, call, skipped)
+        if not skipped.is_a_view:
+            _launch_skipped(gpus, stream, call, skipped)
         if blocks:
             stream.synchronize()
         return skipped.result

@@ -46,6 +46,7 @@ class Skipped(NamedTuple):
     result: Any
     stale: list[Tensor]  # the small tensors that it writes in place, which `refill` makes up
     refill: Callable[[list[Tensor]], None]
+    is_a_view: bool = False
 
 
 class _Plan(NamedTuple):
@@ -111,7 +112,7 @@ def try_to_skip(
             _refuse(gpus, operator)
         raise type(plan.error)(*plan.error.args)
     if plan.outline.is_a_view:
-        return None
+        return Skipped(operator.func._op(*args, **kwargs), [], lambda _: None, is_a_view=True)
     for position, size in plan.outline.resized:
         resize(gpus, tensors[position], size)
     grade = max([mark.grade for mark in found]) if has_absent else Grade.MADE_UP
