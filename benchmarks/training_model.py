@@ -33,7 +33,7 @@ def figures_of(row, cluster):
     assert result.outcome == "ok", result
     tokens = int(row["sequence"]) * int(row["microbatch"]) * int(row["accumulation"])
     yield "tokens/s", tokens / result.profile.steps[0].seconds, row["tokens_per_second_per_gpu"]
-    yield "GiB", result.profile.memory[0].peak / 2**30, row["reserved_gib"]
+    yield "GiB", result.profile.memory[0].reserved / 2**30, row["reserved_gib"]
 
 
 def main():
@@ -46,12 +46,16 @@ def main():
         return False
     for number, row in enumerate(csv.DictReader(options.table.read_text().splitlines()), start=1):
         cluster = cluster_of(row, notes)
-        for unit, own, measured in figures_of(row, cluster) if number in (options.row or [number]) else ():
+        for unit, own, measured in (
+            figures_of(row, cluster) if number in (options.row or [number]) else ()
+        ):
             line = f"{row['model']:12}{row['gpus']:>4} {row['gpu']:6}{own:10,.1f} {unit:9}"
             if measured:
                 error = own / float(measured) - 1
                 is_met = abs(error) <= MOST_ERRORS[unit]
-                line += f"against {float(measured):9,.1f} {error:+7.1%}{'' if is_met else '  MISSED'}"
+                line += (
+                    f"against {float(measured):9,.1f} {error:+7.1%}{'' if is_met else '  MISSED'}"
+                )
                 has_missed |= not is_met
             print(line, flush=True)
     return has_missed

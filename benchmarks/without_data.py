@@ -2,7 +2,6 @@
 
 import time
 
-import torch
 import torch.distributed as dist
 from common.rows import Row, against, fresh, medians, report
 from programs.language_model import size_of, steps

@@ -123,7 +123,10 @@ def steps(size, mesh):
 
 
 def size_of(row):
-    return SimpleNamespace(**{key: int(it) if str(it).isdecimal() else it for key, it in row.items()})
+    row = row | {"heads": row["heads"] or int(row["width"]) // 128}  # the usual size of a head
+    return SimpleNamespace(
+        **{key: int(it) if str(it).isdecimal() else it for key, it in row.items()}
+    )
 
 
 if __name__ == "__main__":

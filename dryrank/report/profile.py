@@ -65,6 +65,7 @@ def _memory(trace: Trace, ranks: list[int], use: GpuMemoryUse) -> MemoryProfile:
     return MemoryProfile(
         to_spans(ranks),
         use.capacity,
+        use.reserved,
         use.peak,
         *use.kinds,
         use.peak - sum(use.kinds),
@@ -122,15 +123,8 @@ def _cause(trace: Trace, call: Call) -> str:
 def render_profile(profile: Profile) -> str:
     tables = []
     if profile.memory:
-        head = [
-            "peak memory, GiB",
-            "total",
-            "of",
-            "parameters",
-            "gradients",
-            "optimizer",
-            "activations",
-        ]
+        kinds = "parameters", "gradients", "optimizer", "activations"
+        head = ["peak memory, GiB", "GPU", "reserved", "allocated", *kinds]
         tables.append(_table(head, list(map(_memory_row, profile.memory))))
     if profile.steps:
         number = max(step.number for step in profile.steps)
@@ -148,7 +142,10 @@ def label_of(kind: MemoryProfile | StepProfile) -> str:
 
 def _memory_row(kind: MemoryProfile) -> list[str]:
     parts = kind.parameters, kind.gradients, kind.optimizer_state, kind.activations
-    return [label_of(kind), *(f"{it / _GIB:.2f}" for it in (kind.peak, kind.capacity, *parts))]
+    return [
+        label_of(kind),
+        *(f"{it / _GIB:.2f}" for it in (kind.capacity, kind.reserved, kind.peak, *parts)),
+    ]
 
 
 def _step_row(kind: StepProfile) -> list[str]:

@@ -192,6 +192,7 @@ class MemoryProfile(ResultPart):
 
     ranks: Spans
     capacity: Count
+    reserved: Count  # by torch's allocator, with its cache
     peak: Count
     # What the peak consists of.
     parameters: Int64

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from emulator.cuda.caching_allocator import SMALL, Block, CachingAllocator
 from emulator.cuda.memory_history import HistoryBuilder
 from emulator.model.gpu_memory import BLOCK, MemoryKind, size_text
 from emulator.model.source import CallSite, Frame, Holder, Shortage
@@ -38,6 +39,7 @@ class DeviceMemory:
         capacity: int,
         on_record: Callable[[], object],
         finish_work: Callable[[], object],
+        current_stream: Callable[[], int],
     ) -> None:
         """`on_record` is called whenever `highest` has risen, and `finish_work` before failing."""
         # None once the rank has ended, which turns its tensors into CPU tensors.
@@ -49,6 +51,8 @@ class DeviceMemory:
         self.by_kind = [0] * len(MemoryKind)
         self.by_kind_at_highest = self.by_kind.copy()
         self.history = HistoryBuilder()
+        self.allocator, self.current_stream = CachingAllocator(), current_stream
+        self.peak_reserved = self.highest_reserved = 0
         self.first_filled: tuple[Frame, ...] = ()  # where it first held more than one block
         self.sites: dict[int, tuple[int, CallSite]] = {}  # by allocation, with its size
         self._on_record, self._finish_work = on_record, finish_work
@@ -57,6 +61,7 @@ class DeviceMemory:
     def close(self) -> None:
         """A tensor that outlives its rank must not keep the rank alive."""
         self.index, self._on_record, self._finish_work = None, bool, bool
+        self.current_stream = int
 
     def set_fraction(self, fraction: float) -> None:
         self.fraction, self.limit = fraction, int(fraction * self.capacity)
@@ -85,6 +90,18 @@ class DeviceMemory:
                 self.highest, self.by_kind_at_highest = self.used, self.by_kind.copy()
                 self.records += 1
                 self._on_record()
+
+    def take_block(self, size: int) -> Block | None:
+        block = self.allocator.take(size, self.current_stream(), self.limit)
+        if (reserved := self.allocator.reserved(self.used)) > self.peak_reserved:
+            self.peak_reserved = reserved
+            if reserved > self.highest_reserved:
+                self.highest_reserved = reserved
+                self._on_record()
+        return block
+
+    def _reserved(self) -> int:
+        return min(self.allocator.reserved(self.used), self.capacity)
 
     def _note_the_line(self) -> None:
         """A gathered object brings its tensors along on their GPUs, mostly a few scalars."""
@@ -116,13 +133,13 @@ class DeviceMemory:
         return tuple(sorted(holders, reverse=True)[:_MOST_HOLDERS])
 
     def reset_peak(self) -> None:
-        self.peak = self.used
+        self.peak, self.peak_reserved = self.used, self._reserved()
 
     def reset_totals(self) -> None:
         self.total_allocated, self.failures = self.used, 0
 
     def statistics(self) -> dict[str, Any]:
-        """Returns `torch.cuda.memory_stats`. There is no cache, so reserved equals allocated."""
+        """Returns `torch.cuda.memory_stats`."""
         sizes = {
             "current": self.used,
             "peak": self.peak,
@@ -132,9 +149,11 @@ class DeviceMemory:
         zeros = dict.fromkeys(sizes, 0)
         counted = {"all": sizes, "large_pool": sizes, "small_pool": zeros}
         uncounted = dict.fromkeys(counted, zeros)
+        peak = min(max(self.peak_reserved, self.peak, now := self._reserved()), self.capacity)
+        reserved = {"current": now, "peak": peak, "allocated": peak, "freed": peak - now}
         return {
-            **dict.fromkeys(("allocated_bytes", "reserved_bytes"), counted),
-            **dict.fromkeys(("active_bytes", "requested_bytes"), counted),
+            **dict.fromkeys(("allocated_bytes", "active_bytes", "requested_bytes"), counted),
+            "reserved_bytes": counted | {"all": reserved, "large_pool": reserved},
             **dict.fromkeys(("allocation", "segment", "active", "inactive_split"), uncounted),
             "inactive_split_bytes": uncounted,
             **dict.fromkeys(("oversize_allocations", "oversize_segments"), zeros),
@@ -148,15 +167,18 @@ class DeviceMemory:
 class Allocation:
     """The tag that places a storage on a GPU. Its bytes count until the storage is freed."""
 
-    __slots__ = ("_kind", "_records_before", "_size", "memory")
+    __slots__ = ("_block", "_kind", "_records_before", "_size", "memory")
 
     def __init__(self, memory: DeviceMemory, size: int, site: CallSite | None = None) -> None:
         """Raises OutOfMemoryError if it does not fit. `__del__` then runs all the same."""
         self.memory, self._size, self._records_before = memory, 0, memory.records
         self._kind: MemoryKind | None = None
+        self._block: Block | None = None
         size += -size % BLOCK  # `resize`, written out because every operator's output comes here
         memory.change(size)
         self._size = size
+        if size > SMALL:
+            self._block = memory.take_block(size)
         if site is not None or size >= memory.size_worth_a_line:
             memory.sites[id(self)] = size, site or capture_site()
 
@@ -167,6 +189,9 @@ class Allocation:
         memory.change(growth)
         self._size, self._records_before = size, records
         self._count(growth)
+        if self._block is not None:
+            memory.allocator.freed.append(self._block)
+        self._block = memory.take_block(size)
         if size >= memory.size_worth_a_line:
             memory.sites[id(self)] = size, capture_site()
         else:
@@ -188,4 +213,6 @@ class Allocation:
         self.memory.used -= self._size
         if self._kind is not None:
             self.memory.by_kind[self._kind] -= self._size
+        if self._block is not None:
+            self.memory.allocator.freed.append(self._block)
         self.memory.sites.pop(id(self), None)

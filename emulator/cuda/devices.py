@@ -170,10 +170,18 @@ class Gpus(StreamsOfGpus):
     def memory(self, index: int) -> DeviceMemory:
         if (memory := self._memories.get(index)) is None:
             memory = DeviceMemory(
-                self.index(index), self.rank.job.gpu.memory, self.report_soon, self.wait_for_values
+                self.index(index),
+                self.rank.job.gpu.memory,
+                self.report_soon,
+                self.wait_for_values,
+                functools.partial(self._stream_number, index),
             )
             self._memories[index], self.has_tensors = memory, True
         return memory
+
+    def _stream_number(self, index: int) -> int:
+        stream = self.thread.streams.get(index)
+        return 0 if stream is None else int(stream.cuda_stream)
 
     @property
     def has_tensors_on_several(self) -> bool:
@@ -210,6 +218,7 @@ class Gpus(StreamsOfGpus):
                     peak=memory.highest,
                     frames=memory.first_filled,
                     capacity=memory.capacity,
+                    reserved=max(memory.highest_reserved, memory.highest),
                     kinds=(parameters, gradients, state),
                 )
             rank.record(use)

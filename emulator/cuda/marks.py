@@ -123,10 +123,10 @@ def mark_absent(storage: UntypedStorage, grade: Grade = Grade.MADE_UP, typical: 
     return mark
 
 
-def absent_storage(nbytes: int) -> UntypedStorage:
+def absent_storage(nbytes: int, grade: Grade, typical: int) -> UntypedStorage:
     addresses = _Addresses(nbytes)
     storage: UntypedStorage = _at_address(addresses.start, _CPU, nbytes)
-    mark_absent(storage).addresses = addresses
+    mark_absent(storage, grade, typical).addresses = addresses
     return storage
 
 

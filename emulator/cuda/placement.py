@@ -23,6 +23,7 @@ from emulator.runtime.call_sites import capture_site
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 no_torch_function = torch._C.DisableTorchFunction
 
+_NO_TENSORS = frozenset({int, float, bool, type(None), torch.Size, torch.dtype})
 _TAG = "dryrank_allocation"
 _PINNED = "dryrank_is_pinned"
 _untyped_storage = torch._C.TensorBase.untyped_storage
@@ -160,6 +161,8 @@ def tensors_among(values: Iterable[Any]) -> list[Tensor]:
     for value in values:
         if type(value) in PLAIN_TYPES:
             found.append(value)
+        elif type(value) in _NO_TENSORS:
+            continue
         elif isinstance(value, (list, tuple)):
             found += tensors_among(value)
         elif Tensor in type(value).__mro__:  # isinstance would call Parameter-like metaclasses

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -25,11 +25,12 @@ from emulator.runtime.call_sites import capture_site
 _FIRST_REPORTS = 4  # of each race; after these, only the 8th, the 16th and so on
 
 
-def parts_of(tensor: Tensor) -> Iterator[tuple[torch.UntypedStorage, Layout]]:
+def parts_of(tensor: Tensor) -> list[tuple[torch.UntypedStorage, Layout]]:
     """Torch functions must be switched off."""
-    is_dense = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
-    for storage in storages_of(tensor):
-        yield storage, layout_of(tensor) if is_dense and not tensor.is_nested else whole(storage)
+    if type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested:
+        storages = storages_of(tensor)
+        return [(storages[0], layout_of(tensor))] if storages else []
+    return [(storage, whole(storage)) for storage in storages_of(tensor)]
 
 
 def tracked(gpus: Gpus, storage: torch.UntypedStorage) -> MemoryUses | None:

@@ -27,6 +27,7 @@ from emulator.c10d.works import futures
 from emulator.cuda import seam as gpus
 from emulator.hosts import signal_handlers
 from emulator.hosts.attached import helper, helper_waits
+from emulator.hosts.process.preload.torch_imports import import_all
 from emulator.runtime import (
     blocking_calls,
     clock,
@@ -40,6 +41,7 @@ from emulator.runtime import (
 from emulator.runtime.children import processes, startup_hook
 from emulator.runtime.debugging import debugger
 from emulator.runtime.files import times
+from emulator.runtime.files.overlay import calls as overlay_calls
 from emulator.runtime.patches import Aliases, Namespace, Patches
 from emulator.runtime.seeding import random_state
 from emulator.runtime.threads import event_loops, interruptions, life_cycle, locks, relays
@@ -102,6 +104,12 @@ def open_seams(*namespaces: Namespace) -> Patches:
         patches.close()
         raise
     return patches
+
+
+def prepare_forks_without_data() -> None:
+    """Does once what would cost each rank seconds, and copies of the pages that it touches."""
+    import_all(["torch._dynamo"])  # meta kernels import it
+    overlay_calls.ALIASES.scan()
 
 
 def keep_to_one_thread(patches: Patches) -> None:

@@ -67,12 +67,14 @@ def _can_fork_the_caller() -> bool:
 
 
 def _fork_the_caller(job: Job, hosts: Sequence[ProcessHost], folder: str) -> None:
-    from emulator.hosts.seams import keep_to_one_thread, open_seams
+    from emulator.hosts.seams import keep_to_one_thread, open_seams, prepare_forks_without_data
     from emulator.launch.worker import rank_main, set_up_rank
     from emulator.runtime.children import callers_threads
 
     assert isinstance(job.program, Function)
     torch_imports.import_all(torch_imports.modules_needed_by(job.program))
+    if job.skips_large_tensors:
+        prepare_forks_without_data()
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
     child.flush_inherited_files()

@@ -29,7 +29,7 @@ from emulator.hosts.process.servers.pool import (
     StartRankCommand,
 )
 from emulator.hosts.process.servers.reuse import ReusedInterpreter
-from emulator.hosts.seams import open_seams
+from emulator.hosts.seams import open_seams, prepare_forks_without_data
 from emulator.launch.worker import rank_main, set_up_rank
 from emulator.runtime.current_rank import disown_this_thread
 from emulator.runtime.patches import Patches
@@ -75,6 +75,8 @@ class RankServer:
         if command.preloads.libraries and not self._has_libraries:
             self._has_libraries = True
             import_for_ranks(command.preloads.libraries, pickle.loads(command.job))
+        if command.is_without_data:
+            prepare_forks_without_data()
         self._seams.close()  # some seams depend on which modules have been imported
         self._seams = open_seams() if command.fork else Patches()
         child.record_inherited_modules()

@@ -41,7 +41,9 @@ def start_from_servers(
         servers.extend(map(pool.acquire, environments))
         learned = torch_imports.modules_for_reuse(job.program) if is_reused else ()
         preloads = Preloads((*preloads.torch, *learned))
-    prepare = PrepareCommand(preloads, data, import_path(), fork, is_reused)
+    prepare = PrepareCommand(
+        preloads, data, import_path(), fork, is_reused, job.skips_large_tensors
+    )
     for server in dict.fromkeys(servers):
         server.prepare(prepare)
     process_state = os.getcwd(), import_path(), dict(os.environ)

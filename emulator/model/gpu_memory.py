@@ -44,4 +44,5 @@ class GpuMemoryUse(NamedTuple):
     is_claimed: bool  # the rank has made it the current device, or has communicated on it
     frames: tuple[Frame, ...]  # where the rank first held more than one block there
     capacity: int = 0
+    reserved: int = 0  # the most that torch's allocator has held, its cache included
     kinds: tuple[int, int, int] = (0, 0, 0)  # at the peak, by `MemoryKind`

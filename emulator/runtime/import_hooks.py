@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from emulator.runtime.current_rank import driving
-from emulator.runtime.patches import Patches
+from emulator.runtime.patches import Aliases, Patches
 from emulator.startup.sitecustomize import ImportWatcher
 
 # This lock is held while a module loads. A wrapper around the import would show in tracebacks.
@@ -25,6 +25,16 @@ def once_imported(patches: Patches, module: str, install: Callable[[Patches, Any
     watcher.actions[module] = functools.partial(install, patches)
     sys.meta_path.insert(0, watcher)
     patches.callback(_stop, watcher)
+
+
+def replace_once_imported(
+    patches: Patches, module: str, install: Callable[[Patches, Any], None], name: str | None
+) -> None:
+    """Like `once_imported`. Modules that have imported the function `name` get the new one too."""
+    real = name and getattr(sys.modules.get(module), name, None)
+    once_imported(patches, module, install)
+    if name and real:
+        patches.enter_context(Aliases([(real, getattr(sys.modules[module], name))]).swapped([]))
 
 
 def _stop(watcher: ImportWatcher) -> None:

@@ -41,14 +41,9 @@ class Patches(contextlib.ExitStack):
         """Like `wrap`, for a built-in function."""
         self.set(owner, name, _stand_in(getattr(owner, name), around))
 
-    def stand_in_below(
-        self, owner: object, name: str, around: Callable[..., Any]
-    ) -> tuple[object, StandIn]:
-        """Like `stand_in`, but inside any that are there. Returns the built-in and the new one."""
-        while isinstance(original := getattr(owner, name), StandIn):
-            owner, name = original, "_original"
-        self.set(owner, name, stand_in := StandIn(original, around))
-        return original, stand_in
+    def set_below(self, owner: object, name: str, value: object) -> None:
+        """Replaces a built-in function inside the stand-ins that are there."""
+        self.set(*_place_of_built_in(owner, name), value)
 
     def set_on_built_in(self, kind: type, name: str, value: object) -> None:
         """Like `set`, for a class that is implemented in C."""
@@ -137,6 +132,16 @@ class StandIn:
 
 
 _stand_in = functools.lru_cache(maxsize=64, typed=True)(StandIn)
+
+
+def _place_of_built_in(owner: object, name: str) -> tuple[object, str]:
+    while isinstance(stand_in := getattr(owner, name), StandIn):
+        owner, name = stand_in, "_original"
+    return owner, name
+
+
+def built_in(owner: object, name: str) -> Any:
+    return getattr(*_place_of_built_in(owner, name))
 
 
 def look_up(module: str, name: str) -> object:

@@ -39,6 +39,7 @@ def _empty_cache(gpus: Gpus) -> None:
     """`cudaFree` waits for the whole GPU, and is called only if the cache holds something."""
     for index in gpus.with_cached_memory():
         gpus.synchronize(index)
+        gpus.memory(index).allocator.empty_cache()
 
 
 def _nothing_to_free(gpus: Gpus) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,6 +47,7 @@ class QueueMode(DispatchMode):
     def __init__(self, gpus: Gpus) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._gpus = gpus
+        self._grading = functools.cache(lambda func: grading(gpus, describe(func)))
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -95,7 +97,7 @@ class QueueMode(DispatchMode):
                 note_allocated(gpus, result)
             return result
         driving()  # a thread that was blocked outside the engine must get its turn back
-        operator = operator if gpus.has_data else grading(gpus, operator)
+        operator = operator if gpus.has_data else self._grading(operator.func)
         call = GpuCall(operator, args, kwargs, read, written, source, target, gpus.thread.generator)
         try:
             return launch(gpus, call)
@@ -111,7 +113,7 @@ class QueueMode(DispatchMode):
             return operator.func._op(*args, **kwargs)
         if operator.role is Role.RESIZES and is_dense(args[0]):
             return _resize(gpus, args, kwargs)
-        operator = operator._replace(kernel=operator.func._op)
+        operator = _on_the_cpu(operator.func)
         if (skipped := try_to_skip(gpus, operator, args, kwargs, written)) is None:
             return grading(gpus, operator).kernel(*args, **kwargs)
         if skipped.stale:
@@ -176,6 +178,11 @@ class QueueMode(DispatchMode):
     def turn_off(self) -> None:
         with _program_modes_lifted(self):
             pass
+
+
+@functools.cache
+def _on_the_cpu(func: Any) -> Operator:
+    return describe(func)._replace(kernel=func._op)
 
 
 def _resize(gpus: Gpus, args: Any, kwargs: Any) -> Any:

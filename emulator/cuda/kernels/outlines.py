@@ -136,6 +136,8 @@ def key_of(operator: Operator, args: Args, kwargs: Kwargs) -> Hashable:
 
 
 def _key(value: Any, keeps_floats: bool) -> Any:
+    if type(value) is int or value is None:
+        return value
     if isinstance(value, Tensor):
         return Geometry.of(value)
     if isinstance(value, (list, tuple)):

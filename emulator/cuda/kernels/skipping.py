@@ -165,10 +165,14 @@ def _new_result(
     return tensor
 
 
+@functools.lru_cache(maxsize=MOST_CACHED)
+def _bytes_of(like: Geometry) -> int:
+    return like.span * like.dtype.itemsize
+
+
 def absent_tensor(like: Geometry, grade: Grade = Grade.MADE_UP, typical: int = 0) -> Tensor:
     """The dispatch mode must be off."""
-    storage = marks.absent_storage(like.span * like.dtype.itemsize)
-    marks.mark_absent(storage, grade, typical)
+    storage = marks.absent_storage(_bytes_of(like), grade, typical)
     return _empty(dtype=like.dtype).set_(storage, 0, like.size, like.strides)
 
 

@@ -22,8 +22,8 @@ from emulator.cuda.kernels.skipping import absent_tensor
 from emulator.cuda.placement import no_torch_function, place, read_tag, tensors_among
 from emulator.model.made_up import Grade
 from emulator.runtime.files.overlay.seam import is_written_by_the_run
-from emulator.runtime.import_hooks import once_imported
-from emulator.runtime.patches import Aliases, Patches
+from emulator.runtime.import_hooks import replace_once_imported
+from emulator.runtime.patches import Patches
 
 
 def made_up_tensor(
@@ -126,14 +126,12 @@ def _save_safetensors(
 
 
 def _install_in_safetensors(patches: Patches, module: Any) -> None:
-    real = module.save_file
     patches.wrap(module, "save_file", _save_safetensors)
-    patches.enter_context(Aliases([(real, module.save_file)]).swapped([]))
 
 
 def install(patches: Patches) -> None:
     patches.stand_in(torch.UntypedStorage, "from_file", _from_file)
-    once_imported(patches, "safetensors.torch", _install_in_safetensors)
+    replace_once_imported(patches, "safetensors.torch", _install_in_safetensors, "save_file")
     patches.wrap(Tensor, "_reduce_ex_internal", _reduce)
     for kind in (Tensor, torch.nn.Parameter):
         ForkingPickler.register(kind, lambda tensor: _reduce(reduce_tensor, tensor))

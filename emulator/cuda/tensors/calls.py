@@ -103,6 +103,8 @@ def run_on_gpu(gpus: Gpus, index: int, call: TorchFunction, args: Args, kwargs: 
             gpus.queue_operators()
         elif is_dispatch_off():
             gpus.current_stream(index).wait_for_values()  # the dispatch mode will not see this
+        if not gpus.has_data:
+            return func(*args, **kwargs)
         with gpus.rank.processor_time.paused():  # this is the GPU's time, not the host's
             return func(*args, **kwargs)
     except RuntimeError as error:

@@ -38,6 +38,7 @@ class PrepareCommand(NamedTuple):
     path: list[str]
     fork: bool = True
     is_reused: bool = False  # without a fork: whether the server runs one rank after another
+    is_without_data: bool = False
 
 
 class StartRankCommand(NamedTuple):

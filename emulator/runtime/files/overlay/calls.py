@@ -19,7 +19,7 @@ from typing import Any
 from emulator.runtime.current_rank import current
 from emulator.runtime.files.overlay.entries import Entries
 from emulator.runtime.files.overlay.tree import Tree
-from emulator.runtime.patches import Aliases, Patches
+from emulator.runtime.patches import Aliases, Patches, StandIn, built_in
 
 Call = Callable[..., Any]
 Locate = Callable[[str], str]
@@ -60,11 +60,8 @@ class FileCalls:
         self.tree, self._is_everyones = tree, is_everyones
         self._opened: dict[int, tuple[str, os.stat_result]] = {}  # the folders, by descriptor
 
-    def for_ranks(self, method: Call) -> Call:
-        def around(real: Call, /, *args: Any, **kwargs: Any) -> Any:
-            return method(real, *args, **kwargs) if current() else real(*args, **kwargs)
-
-        return method if self._is_everyones else around
+    def applies(self) -> bool:
+        return self._is_everyones or current() is not None
 
     def _name_of(self, descriptor: int) -> str:
         name, opened = self._opened.get(descriptor, ("", None))
@@ -195,26 +192,46 @@ class FileCalls:
         name = self.tree.name_of(os.fsdecode(path := real()))
         return os.fsencode(name) if isinstance(path, bytes) else name
 
-    def install(self, patches: Patches) -> None:
-        """dryrank's other stand-ins must see the program's paths, so these go below them."""
-        by_method = {
-            self.read: (*_READERS, "lstat"),
-            self.readlink: ("readlink",),
-            self.create: ("mkdir", "mkfifo", "mknod"),
-            self.remove: ("remove", "unlink", "rmdir"),
-            self.change: (*_CHANGERS, "lchmod", "lchown", "fchmod", "fchown"),
-            self.rename: ("rename", "replace"),
-            self.link: ("link",),
-            self.symlink: ("symlink",),
-            self.open_descriptor: ("open",),
-            self.listdir: ("listdir",),
-            self.scandir: ("scandir",),
-            self.chdir: ("chdir", "fchdir"),
-            self.getcwd: ("getcwd", "getcwdb"),
-        }
-        places = [(os, name, it) for it in by_method for name in by_method[it] if hasattr(os, name)]
-        places += [(builtins, "open", self.open), (io, "open_code", self.read)]
-        pairs = [patches.stand_in_below(*it[:2], self.for_ranks(it[2])) for it in places]
-        # Modules keep functions under names of their own, and so does the import system.
-        patches.enter_context(Aliases(pairs).swapped([vars(sys.modules["__main__"])]))
-        patches.wrap(shutil, "copyfile", self.for_ranks(self.copyfile))
+
+# The functions that each method of `FileCalls` stands in for.
+_OF_OS = {
+    "read": (*_READERS, "lstat"),
+    "create": ("mkdir", "mkfifo", "mknod"),
+    "remove": ("remove", "unlink", "rmdir"),
+    "change": (*_CHANGERS, "lchmod", "lchown", "fchmod", "fchown"),
+    "rename": ("rename", "replace"),
+    "open_descriptor": ("open",),
+    "chdir": ("chdir", "fchdir"),
+    "getcwd": ("getcwd", "getcwdb"),
+    **{name: (name,) for name in ("readlink", "link", "symlink", "listdir", "scandir")},
+}
+_FUNCTIONS = [
+    *((os, name, method) for method in _OF_OS for name in _OF_OS[method] if hasattr(os, name)),
+    (builtins, "open", "open"),
+    (io, "open_code", "read"),
+]
+_installed: list[FileCalls] = []  # at most one
+
+
+def _call(method: str, real: Call, /, *args: Any, **kwargs: Any) -> Any:
+    if _installed and _installed[0].applies():
+        return getattr(_installed[0], method)(real, *args, **kwargs)
+    return real(*args, **kwargs)
+
+
+_STAND_INS = {
+    (owner, name): StandIn(built_in(owner, name), functools.partial(_call, method))
+    for owner, name, method in _FUNCTIONS
+}
+# Modules keep functions under names of their own, and so does the import system.
+ALIASES = Aliases((built_in(*place), stand_in) for place, stand_in in _STAND_INS.items())
+
+
+def install(patches: Patches, calls: FileCalls) -> None:
+    """dryrank's other stand-ins must see the program's paths, so these go below them."""
+    _installed.append(calls)
+    patches.callback(_installed.pop)
+    for place, stand_in in _STAND_INS.items():
+        patches.set_below(*place, stand_in)
+    patches.enter_context(ALIASES.swapped([vars(sys.modules["__main__"])]))
+    patches.wrap(shutil, "copyfile", functools.partial(_call, "copyfile"))

@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import functools
 import os
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from emulator.runtime.files.overlay.calls import FileCalls
-from emulator.runtime.import_hooks import once_imported
-from emulator.runtime.patches import Aliases, Patches
+from emulator.runtime.import_hooks import replace_once_imported
+from emulator.runtime.patches import Patches
 
 Call = Callable[..., Any]
 
@@ -43,7 +42,7 @@ _OPENERS = (
 def _open(calls: FileCalls, opener: _Opener, real: Call, /, *args: Any, **kwargs: Any) -> Any:
     given, at = list(args), opener.position
     path = given[at] if at < len(given) else kwargs.get(opener.keyword)
-    if not isinstance(path, str | os.PathLike) or path in ("", ":memory:"):
+    if not (isinstance(path, str | os.PathLike) and calls.applies()) or path in ("", ":memory:"):
         return real(*args, **kwargs)
     mode = (*given[at + 1 :], kwargs.get("mode"))[0] if opener.takes_mode else None
     mode, tree = mode or opener.mode, calls.tree
@@ -58,22 +57,21 @@ def _open(calls: FileCalls, opener: _Opener, real: Call, /, *args: Any, **kwargs
     return real(*given, **kwargs)
 
 
-def _install(calls: FileCalls, openers: list[_Opener], patches: Patches, module: Any) -> None:
-    pairs = []
-    for opener in openers:
-        kind, _, name = opener.name.rpartition(".")
-        owner = getattr(module, kind) if kind else module
-        real, around = getattr(owner, name), functools.partial(_open, calls, opener)
-        (patches.wrap if kind and opener.position else patches.stand_in)(
-            owner, name, calls.for_ranks(around)
-        )
-        pairs += [] if kind else [(real, getattr(owner, name))]
-    patches.enter_context(Aliases(pairs).swapped([]))
+def _install(calls: FileCalls, opener: _Opener, patches: Patches, module: Any) -> None:
+    kind, _, name = opener.name.rpartition(".")
+    owner, around = (
+        getattr(module, kind) if kind else module,
+        functools.partial(_open, calls, opener),
+    )
+    if hasattr(owner, name):
+        is_a_method = kind and opener.position
+        (patches.wrap if is_a_method else patches.stand_in)(owner, name, around)
 
 
 def install(patches: Patches, calls: FileCalls) -> None:
-    by_module = defaultdict(list)
     for opener in _OPENERS:
-        by_module[opener.module].append(opener)
-    for module, openers in by_module.items():
-        once_imported(patches, module, functools.partial(_install, calls, openers))
+        installer = functools.partial(_install, calls, opener)
+        is_a_function = "." not in opener.name and not opener.name.startswith("_")
+        replace_once_imported(
+            patches, opener.module, installer, opener.name if is_a_function else None
+        )

@@ -16,7 +16,7 @@ from emulator.model.made_up import MadeUpUse, Use
 from emulator.model.source import ErrorInfo
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.current_rank import current, nearest
-from emulator.runtime.files.overlay import native_paths
+from emulator.runtime.files.overlay import calls, native_paths
 from emulator.runtime.files.overlay.calls import SEEN, FileCalls
 from emulator.runtime.files.overlay.changes import changed_names
 from emulator.runtime.files.overlay.confinement import confine_to
@@ -114,9 +114,9 @@ def install(patches: Patches, folder: str, isolation: Isolation) -> None:
     patches.wrap(os, "system", _system)
     patches.wrap(subprocess.Popen, "_execute_child", _execute)
     patches.wrap(subprocess.Popen, "wait", _note_status)
-    calls = FileCalls(tree, is_everyones=isolation is Isolation.PROCESS)
-    calls.install(patches)
-    native_paths.install(patches, calls)
+    file_calls = FileCalls(tree, is_everyones=isolation is Isolation.PROCESS)
+    calls.install(patches, file_calls)
+    native_paths.install(patches, file_calls)
     if isolation is Isolation.PROCESS:
         os.environ["TMPDIR"] = temporary
         os.chdir(os.curdir)  # into the tree, where native code finds relative paths too
