@@ -11,7 +11,7 @@ import dryrank
 
 LLAMA_8B = {"width": 4096, "layers": 32, "heads": 32, "kv_heads": 8, "mlp": 14336}
 LLAMA_8B |= {"vocabulary": 128256, "sequence": 8192, "microbatch": 1, "accumulation": 1}
-LLAMA_8B |= {"recompute": "none"}
+LLAMA_8B |= {"recompute": "none", "foreach": True}
 WORLD = 2
 
 
@@ -45,7 +45,7 @@ def faked():
 
 
 def step():
-    own, peer = medians(1, lambda: fresh(emulated), lambda: fresh(faked))
+    own, peer = medians(3, lambda: fresh(emulated), lambda: fresh(faked))
     yield Row(f"times as fast as FakeTensorMode ({against(own, peer)})", peer / own, least=2)
 
 

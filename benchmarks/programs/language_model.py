@@ -109,20 +109,21 @@ def steps(size, mesh):
     for part in (*model.blocks, model):
         fully_shard(part, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, reduced_in))
     model.to_empty(device=device)
-    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=size.foreach)
     angles = torch.rand(size.sequence, 1, size.width // size.heads // 2, device=device)
     turns = torch.polar(torch.ones_like(angles), angles)
     while True:
         for _ in range(size.accumulation):
             tokens = torch.randint(size.vocabulary, (size.microbatch, size.sequence), device=device)
             F.cross_entropy(model(tokens, turns).flatten(0, 1).float(), tokens.flatten()).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=size.foreach)
         optimizer.step()
         optimizer.zero_grad()
         yield
 
 
 def size_of(row):
+    row = {"foreach": False} | row  # the first foreach step of DTensors takes each rank seconds
     row = row | {"heads": row["heads"] or int(row["width"]) // 128}  # the usual size of a head
     return SimpleNamespace(
         **{key: int(it) if str(it).isdecimal() else it for key, it in row.items()}

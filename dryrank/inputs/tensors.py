@@ -16,7 +16,7 @@ _MAX_RANKS = 8192  # each is a thread or a process
 _COPIES_OF_A_TENSOR = 3  # the rank's, the one in flight, and the result
 _OBJECTS_PER_RANK = 200
 _FEW_RANKS = 16  # for which a look at the machine is not worth its time
-_LEAST_FOR_A_PROCESS, _LEAST_WITHOUT_DATA = 12 << 20, 32 << 20
+_LEAST_FOR_A_PROCESS, _LEAST_WITHOUT_DATA = 12 << 20, 64 << 20
 
 
 def asks_for_shapes(trial: Trial) -> bool:

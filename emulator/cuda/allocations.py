@@ -179,7 +179,7 @@ class Allocation:
         self._size = size
         if size > SMALL:
             self._block = memory.take_block(size)
-        if site is not None or size >= memory.size_worth_a_line:
+        if size >= memory.size_worth_a_line:
             memory.sites[id(self)] = size, site or capture_site()
 
     def resize(self, size: int) -> None:

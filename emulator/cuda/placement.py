@@ -18,12 +18,13 @@ from emulator.cuda.devices import Gpus, current_gpus
 from emulator.cuda.fake_devices import gpu_of
 from emulator.cuda.pinned import PinnedBlock
 from emulator.model.gpu_memory import MemoryKind
+from emulator.model.source import CallSite
 from emulator.runtime.call_sites import capture_site
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 no_torch_function = torch._C.DisableTorchFunction
 
-_NO_TENSORS = frozenset({int, float, bool, type(None), torch.Size, torch.dtype})
+NO_TENSORS = frozenset({int, float, bool, type(None), torch.Size, torch.dtype})
 _TAG = "dryrank_allocation"
 _PINNED = "dryrank_is_pinned"
 _untyped_storage = torch._C.TensorBase.untyped_storage
@@ -76,16 +77,19 @@ def first_tag(values: Iterable[object]) -> int | None:
         return next((i for i in map(read_tag, tensors_among(values)) if i is not None), None)
 
 
-def tag_untagged(gpus: Gpus, values: Iterable[object], index: int | None) -> None:
+def tag_untagged(
+    gpus: Gpus, values: Iterable[object], index: int | None, site: CallSite | None = None
+) -> None:
     """Places each tensor that has no tag yet on the given GPU."""
     if index is None:
         return
     memory = gpus.memory(index)
-    with no_torch_function():
-        for tensor in tensors_among(values):
-            for storage in storages_of(tensor):
-                if _TAG not in storage.__dict__:
-                    storage.__dict__[_TAG] = Allocation(memory, storage.nbytes())
+    if tensors := tensors_among(values):
+        with no_torch_function():
+            for tensor in tensors:
+                for storage in storages_of(tensor):
+                    if _TAG not in (tags := storage.__dict__):
+                        tags[_TAG] = Allocation(memory, storage.nbytes(), site)
 
 
 def label_storages(values: Iterable[object], kind: MemoryKind) -> None:
@@ -161,7 +165,7 @@ def tensors_among(values: Iterable[Any]) -> list[Tensor]:
     for value in values:
         if type(value) in PLAIN_TYPES:
             found.append(value)
-        elif type(value) in _NO_TENSORS:
+        elif type(value) in NO_TENSORS:
             continue
         elif isinstance(value, (list, tuple)):
             found += tensors_among(value)

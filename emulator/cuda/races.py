@@ -24,6 +24,7 @@ class Layout(NamedTuple):
     is_whole: bool = True  # otherwise the launch picks some of these elements by their indices
 
 
+_new = tuple.__new__  # a named tuple's own constructor is slow, and each operand needs one
 _TAG = "dryrank_uses"
 _MOST_USES = 4096  # of one storage on one queue; older ones are forgotten
 _MOST_FREED = 64
@@ -152,7 +153,8 @@ def track(storage: torch.UntypedStorage, pool: FreedBlocks | None) -> MemoryUses
 
 def layout_of(tensor: torch.Tensor) -> Layout:
     width = tensor.itemsize
-    return Layout(int(tensor.storage_offset()) * width, tensor.shape, tensor.stride(), width)
+    offset = int(tensor.storage_offset()) * width
+    return _new(Layout, (offset, tensor.shape, tensor.stride(), width, True))
 
 
 def whole(storage: torch.UntypedStorage) -> Layout:

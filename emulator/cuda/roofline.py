@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from emulator.network.hardware import Gpu
 # These are assumed, and the same for every GPU.
 LAUNCH = 4_000
 _COPY_LATENCY = 8_000
-_MEMORY_EFFICIENCY = 0.85
+_MEMORY_EFFICIENCY = 0.7  # between that of contiguous kernels and of those that cast or broadcast
 _LINK_EFFICIENCY = 0.8
 _STAGING_BANDWIDTH = 20  # at which the driver copies pageable memory to its own pinned buffer
 
@@ -29,7 +30,7 @@ _Count = Callable[[_Args, _Kwargs, Any], tuple[float, Tensor]]  # FLOPs, and an 
 
 class _Formula(NamedTuple):
     flops: _Count
-    efficiency: float  # the fraction of the peak that a large problem achieves
+    efficiency: Callable[[Gpu], float]  # the fraction of the peak that a large problem achieves
     tf32_setting: str = "matmul"
 
 
@@ -119,7 +120,12 @@ def _lstm_layer(passes: int) -> _Count:
     )
 
 
-_MATMUL, _CONVOLUTION, _ATTENTION = 0.7, 0.5, 0.45
+def _convolution_efficiency(gpu: Gpu) -> float:
+    return 0.5
+
+
+_MATMUL, _ATTENTION = attrgetter("matmul_efficiency"), attrgetter("attention_efficiency")
+_CONVOLUTION = _convolution_efficiency
 _BACKWARD = (
     2.5  # five matrix products to the forward pass's two, since it computes the scores again
 )
@@ -187,7 +193,7 @@ def operator_time(
         # A sparse or nested operand's shape says little about the work.
         if all(tensor.layout is torch.strided and not tensor.is_nested for tensor in tensors):
             flops, operand = formula.flops(args, kwargs, result)
-            rate = 1000 * _peak(gpu, operand.dtype, formula.tf32_setting) * formula.efficiency
+            rate = 1000 * _peak(gpu, operand.dtype, formula.tf32_setting) * formula.efficiency(gpu)
             time = max(time, flops / rate)
     return LAUNCH + int(time)
 

@@ -86,7 +86,7 @@ def record_launch(
     for is_write, tensors in ((False, read), (True, written)):
         for tensor in tensors:
             for storage, layout in parts_of(tensor):
-                if (uses := tracked(gpus, storage)) is not None:
+                if (uses := uses_of(storage) or tracked(gpus, storage)) is not None:
                     part = layout._replace(is_whole=False) if tensor is picked else layout
                     for race in uses.add(by, part, is_write):
                         _report(gpus, race)

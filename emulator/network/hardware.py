@@ -57,6 +57,9 @@ class Gpu:
     fp16: float
     fp8: float  # and int8
     threads_per_multiprocessor: int = 2048
+    # The fractions of the tensor cores' peak that kernels sustain over a whole training step.
+    matmul_efficiency: float = 0.55  # newer GPUs reach their power limit well below the peak
+    attention_efficiency: float = 0.27  # of FlashAttention-2, which was written for Ampere
 
 
 # fmt: off
@@ -64,13 +67,14 @@ _V100_SXM = Gpu(
     "Tesla V100-SXM2-32GB", (7, 0), 32 * _GIB, multiprocessors=80, clock=1.53,
     memory_bandwidth=900, host_bandwidth=16, peer_bandwidth=150, l2_cache=6 * _MIB,
     memory_bus_width=4096,
-    fp64=7.8, fp32=15.7, tf32=15.7, bf16=15.7, fp16=125, fp8=125,
+    fp64=7.8, fp32=15.7, tf32=15.7, bf16=15.7, fp16=125, fp8=125, matmul_efficiency=0.7,
 )
 _A100_SXM = Gpu(
     "NVIDIA A100-SXM4-80GB", (8, 0), 80 * _GIB, multiprocessors=108, clock=1.41,
     memory_bandwidth=2039, host_bandwidth=32, peer_bandwidth=300, l2_cache=40 * _MIB,
     memory_bus_width=5120,
     fp64=19.5, fp32=19.5, tf32=156, bf16=312, fp16=312, fp8=624,
+    matmul_efficiency=0.72, attention_efficiency=0.5,
 )
 _L40S = Gpu(
     "NVIDIA L40S", (8, 9), 48 * _GIB, multiprocessors=142, clock=2.52,

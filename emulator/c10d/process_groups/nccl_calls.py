@@ -75,6 +75,8 @@ class NcclCalls(StreamBackend):
         work = super().issue(call, gpu)
         if not call.spec.is_async and not self.owner.job.faults:
             work.wait()  # a blocking call is on the caller's stream, even if nobody waits for it
+            if call.site.api is not None and work.handle.is_posted:
+                work.release_tensors()  # torch's Python drops the Work, which must not keep them
         return work
 
     def _result_of(self, handle: StreamHandle) -> list[Any]:

@@ -73,6 +73,8 @@ class BaseWork(RegisteredWork):
 
     def _settle(self) -> None:
         self.settled = True
+        if self._rank.in_hand is self:  # it has arrived, and must not keep its tensors' memory
+            self._rank.in_hand = None
         if self.watch is not None:
             self._rank.part(RaceWatcher).release(self.watch)
             self.watch = None

@@ -13,6 +13,7 @@ from emulator.cuda.devices import HOST, Gpus
 from emulator.cuda.generators import Generator
 from emulator.cuda.kernels.schemas import Operator
 from emulator.cuda.placement import is_pinned
+from emulator.model.source import CallSite
 
 
 class GpuCall(NamedTuple):
@@ -24,6 +25,7 @@ class GpuCall(NamedTuple):
     source: int  # the GPU of what it reads, or HOST
     target: int  # that of its results
     generator: Generator | None  # if the program has given one
+    site: CallSite
 
     @property
     def gpu(self) -> int:

@@ -43,7 +43,7 @@ def launch(gpus: Gpus, call: GpuCall) -> Any:
         return _capture(gpus, call, blocks)
     stream = _prepare(gpus, call)
     seed = _take_seed(gpus, call) if operator.is_random else None
-    if not gpus.has_data and (skipped := try_to_skip(gpus, operator, args, kwargs, call.written)):
+    if not gpus.has_data and (skipped := try_to_skip(gpus, *call[:5])):
         if not skipped.is_a_view:
             _launch_skipped(gpus, stream, call, skipped)
         if blocks:
@@ -98,7 +98,7 @@ def _other_gpus(gpus: Gpus, call: GpuCall) -> list[int]:
     parameters in buckets. For real, each GPU would do its own part in order.
     """
     if not gpus.has_tensors_on_several:
-        return [] if call.source in (HOST, call.gpu) else [call.source]
+        return [] if call.source in (call.target, HOST) or call.target == HOST else [call.source]
     used = call.source, *map(read_tag, call.read)
     return sorted({index for index in used if index is not None} - {HOST, call.gpu})
 
@@ -122,7 +122,7 @@ def _place_results(gpus: Gpus, call: GpuCall, result: object) -> list[Tensor]:
         fresh = tensors_among([result])
         written = written + [it for it in fresh if not any(it is each for each in written)]
     if call.target != HOST:
-        tag_untagged(gpus, written, call.target)
+        tag_untagged(gpus, written, call.target, call.site)
     elif call.is_non_blocking and not call.written:
         pin(written[0])
     return written
@@ -136,7 +136,7 @@ def _put_on(
     written: list[Tensor],
     run: Callable[[CallSite], None] | None = None,
 ) -> None:
-    site, read = capture_site(), call.read
+    site, read = call.site, call.read
     if gpus.thread.cpu_inputs and not call.is_a_transfer:
         check_host_uses(gpus, call.operator.name, gpus.thread.cpu_inputs, ())
         read = [tensor for tensor in read if read_tag(tensor) is not None]
@@ -234,6 +234,7 @@ def _as_captured(tensor: Tensor) -> Tensor:
 
 def _replay(gpus: Gpus, call: GpuCall, result: object, kernel: Kernel) -> None:
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        call = call._replace(site=capture_site())
         stream = _prepare(gpus, call)
         seed = _take_seed(gpus, call) if call.operator.is_random else None
         _defer(gpus, stream, call, result, kernel, seed)

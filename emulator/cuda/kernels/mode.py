@@ -20,7 +20,7 @@ from emulator.cuda.kernels.loans import free_dropped_storages
 from emulator.cuda.kernels.outlines import is_dense
 from emulator.cuda.kernels.resizing import resize
 from emulator.cuda.kernels.schemas import Operator, Role, describe
-from emulator.cuda.kernels.skipping import grading, try_to_skip
+from emulator.cuda.kernels.skipping import compute, grading, try_to_skip
 from emulator.cuda.operators.arguments import NoStandIn
 from emulator.cuda.operators.missing import refuse_missing_kernel
 from emulator.cuda.placement import (
@@ -31,13 +31,16 @@ from emulator.cuda.placement import (
     tensors_among,
 )
 from emulator.cuda.uses import check_host_uses, note_allocated
+from emulator.runtime.call_sites import capture_site
 from emulator.runtime.current_rank import driving
 from emulator.runtime.dispatch_mode import DispatchMode
 from emulator.runtime.function_modes import modes_lifted
 
 _NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
 _LIFTS = torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default
+_ON_THE_HOST = Role.COMPOSED, Role.PYTHON
 _push, _pop = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
+_is_profiling = torch.autograd._profiler_enabled
 _record_functions = torch._C._autograd._enable_record_function
 
 
@@ -67,10 +70,10 @@ class QueueMode(DispatchMode):
         if types and any(kind.__torch_dispatch__ is not _NO_DISPATCH for kind in types):
             return NotImplemented  # a tensor subclass dispatches again, with its inner tensors
         operator = describe(func)
-        if operator.role in (Role.COMPOSED, Role.PYTHON):
+        if operator.role in _ON_THE_HOST:
             return self._run_on_host(operator, args, kwargs)
         with no_torch_function():
-            if not torch.autograd._profiler_enabled():
+            if not _is_profiling():
                 return self._dispatch(operator, args, kwargs)
             with _unprofiled():
                 return self._dispatch(operator, args, kwargs)
@@ -86,19 +89,20 @@ class QueueMode(DispatchMode):
         if target == HOST and source == HOST:
             if gpus.has_copied_pinned_memory:
                 check_host_uses(gpus, operator.name, read, written)
-            return self._run_on_cpu(operator, args, kwargs, written)
+            return self._run_on_cpu(operator, args, kwargs, read, written)
         free_dropped_storages()
         if role is Role.RESIZES:
             return _resize(gpus, args, kwargs)
         if role is Role.ALLOCATES:
-            result = self._run_on_cpu(operator, args, kwargs, written)
+            result = self._run_on_cpu(operator, args, kwargs, read, written)
             if not result.is_meta:
                 tag_untagged(gpus, (result,), target)
                 note_allocated(gpus, result)
             return result
         driving()  # a thread that was blocked outside the engine must get its turn back
         operator = operator if gpus.has_data else self._grading(operator.func)
-        call = GpuCall(operator, args, kwargs, read, written, source, target, gpus.thread.generator)
+        generator, site = gpus.thread.generator, capture_site()
+        call = GpuCall(operator, args, kwargs, read, written, source, target, generator, site)
         try:
             return launch(gpus, call)
         except NoStandIn as what:
@@ -108,14 +112,16 @@ class QueueMode(DispatchMode):
             large_tensors.explain_full_host(gpus, call.gpu, error)
             raise
 
-    def _run_on_cpu(self, operator: Operator, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+    def _run_on_cpu(
+        self, operator: Operator, args: Any, kwargs: Any, read: list[Tensor], written: list[Tensor]
+    ) -> Any:
         if (gpus := self._gpus).has_data:
             return operator.func._op(*args, **kwargs)
         if operator.role is Role.RESIZES and is_dense(args[0]):
             return _resize(gpus, args, kwargs)
         operator = _on_the_cpu(operator.func)
-        if (skipped := try_to_skip(gpus, operator, args, kwargs, written)) is None:
-            return grading(gpus, operator).kernel(*args, **kwargs)
+        if (skipped := try_to_skip(gpus, operator, args, kwargs, read, written)) is None:
+            return compute(gpus, operator, *args, **kwargs)
         if skipped.stale:
             skipped.refill(skipped.stale)
         return skipped.result

@@ -88,6 +88,9 @@ class Outline(NamedTuple):
     def allocate(
         self, tensors: list[Tensor], new: Callable[[Geometry], Any] = Geometry.allocated
     ) -> Any:
+        if type(self.result) is Geometry:  # as for most operators
+            return new(self.result)
+
         def output(it: Geometry | _Input) -> Any:
             return new(it) if isinstance(it, Geometry) else tensors[it.position]
 
@@ -132,14 +135,16 @@ def key_of(operator: Operator, args: Args, kwargs: Kwargs) -> Hashable:
     # A learning rate or the like changes from step to step, and changes no shape.
     keeps_floats = not (operator.written or operator.is_pointwise)
     values = _key([*args, *kwargs.values()], keeps_floats)
-    return operator.func, values, tuple(kwargs), Settings.current()
+    return operator.func, values, tuple(kwargs), torch.get_default_dtype(), torch.is_grad_enabled()
 
 
 def _key(value: Any, keeps_floats: bool) -> Any:
     if type(value) is int or value is None:
         return value
     if isinstance(value, Tensor):
-        return Geometry.of(value)
+        if not _is_strided(value):
+            raise NoOutline
+        return value.dtype, value.shape, value.stride()
     if isinstance(value, (list, tuple)):
         return tuple([_key(item, keeps_floats) for item in value])
     if isinstance(value, torch.ScriptObject):

@@ -93,17 +93,22 @@ def _make_plan(operator: Operator, args: Args, kwargs: Kwargs, written: list[Ten
 
 
 def try_to_skip(
-    gpus: Gpus, operator: Operator, args: Args, kwargs: Kwargs, written: list[Tensor]
+    gpus: Gpus,
+    operator: Operator,
+    args: Args,
+    kwargs: Kwargs,
+    read: list[Tensor],
+    written: list[Tensor],
 ) -> Skipped | None:
     """Returns None if the operator is to be computed. Torch functions must be switched off."""
     tensors = tensors_among((*args, *kwargs.values()) if kwargs else args)
-    device = kwargs.get("device") or (tensors[0].device if tensors else None)
-    if device is not None and device.type != "cpu":
+    device = kwargs.get("device")
+    if not (device.type == "cpu" if device is not None else not tensors or tensors[0].is_cpu):
         return None
-    found = marks.marks_of(written + operator.tensors_at(operator.read, args, kwargs))
-    has_absent = any(mark.is_absent for mark in found)
-    if has_absent and operator.reads_back(args, kwargs):
-        return _skip_a_read(gpus, operator, args, kwargs)
+    found = marks.marks_of(written + read)
+    has_absent = True in [mark.is_absent for mark in found]
+    if operator.reads_back(args, kwargs):  # no meta kernel knows its result
+        return _skip_a_read(gpus, operator, args, kwargs) if has_absent else None
     plan = _plan_of(operator, args, kwargs, written)
     if not has_absent and (not plan.is_large or _holds_a_pickle(plan)):
         return None
@@ -244,11 +249,11 @@ def _as_indices(index: Tensor | None) -> list[Tensor | None]:
 
 
 def grading(gpus: Gpus, operator: Operator) -> Operator:
-    """Returns the operator with a kernel that also grades what it writes."""
-    return operator._replace(kernel=functools.partial(_compute, gpus, operator))
+    return operator._replace(kernel=functools.partial(compute, gpus, operator))
 
 
-def _compute(gpus: Gpus, operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+def compute(gpus: Gpus, operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs the operator, and grades what it writes."""
     written, overwrites = operator.written_tensors(args, kwargs), _overwrites(operator, kwargs)
     grade = marks.grade_of(operator.tensors_at(operator.read, args, kwargs))
     if not (grade or marks.marks_of(written)):

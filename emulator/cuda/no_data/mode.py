@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -46,16 +47,23 @@ _READS: dict[str, Callable[[Any, Grade], Any]] = {
     "__float__": as_plain_float,
 }
 _IN_BULK = frozenset({"tolist", "numpy", "__array__", "__dlpack__"})
+_on_gpus = GpuMode.__torch_function__  # `super` would be slow at every call
+
+
+@functools.lru_cache(maxsize=4096)
+def _name_of(func: Any) -> str:
+    return "__float__" if func is Tensor.__float__ else getattr(func, "__name__", "")
 
 
 class NoDataMode(GpuMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> object:
-        name = getattr(func, "__name__", None)
+        if (name := _name_of(func)) == "__get__":  # of an attribute, as half of all calls are
+            return _on_gpus(self, func, types, args, kwargs)
         if name in _READS:
             return self._read(name, func, types, args, kwargs)
-        result = super().__torch_function__(func, types, args, kwargs)
+        result = _on_gpus(self, func, types, args, kwargs)
         given = (*args, *kwargs.values()) if kwargs else args
         if name in _FROM_PYTHON:
             _pass_on(max(_grades_within(given), default=Grade.REAL), result)
@@ -70,7 +78,7 @@ class NoDataMode(GpuMode):
             _check_that_it_fits(gpus, args[0])
         before, thread.follows_numbers = thread.follows_numbers, True
         try:
-            value = super().__torch_function__(func, types, args, kwargs)
+            value = _on_gpus(self, func, types, args, kwargs)
         finally:
             thread.follows_numbers = before
         with no_torch_function():

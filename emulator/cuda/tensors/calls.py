@@ -17,6 +17,7 @@ from emulator.cuda.generators import Generator
 from emulator.cuda.kernels.outlines import map_tensors
 from emulator.cuda.operators.missing import refuse_missing_kernel
 from emulator.cuda.placement import (
+    NO_TENSORS,
     PLAIN_TYPES,
     no_torch_function,
     read_tag,
@@ -76,7 +77,7 @@ def run_on_args_device(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwar
         return run_on_cpu(call, args, kwargs)
     result = run_on_gpu(gpus, index, call, args, kwargs)
     # An in-place result is tagged already, and a foreach operation's list is slow to walk.
-    if not (args and result is args[0]):
+    if not (args and result is args[0]) and type(result) not in NO_TENSORS:
         tag_untagged(gpus, (result,), index)
     return result
 

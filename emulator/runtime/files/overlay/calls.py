@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import errno
 import functools
 import io
 import os
@@ -37,7 +38,7 @@ def _naming(*given: Any) -> Iterator[None]:
         yield
     except OSError as error:
         for field, path in zip(("filename", "filename2"), given, strict=False):
-            if getattr(error, field) is not None and not isinstance(path, int):
+            if error.filename is not None and not isinstance(path, int):
                 setattr(error, field, os.fspath(path))
         vars(error)[SEEN] = True
         raise
@@ -65,7 +66,9 @@ class FileCalls:
 
     def _name_of(self, descriptor: int) -> str:
         name, opened = self._opened.get(descriptor, ("", None))
-        if opened is None or not os.path.samestat(opened, fstat(descriptor)):
+        if not stat.S_ISDIR((status := fstat(descriptor)).st_mode):
+            raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), descriptor)
+        if opened is None or not os.path.samestat(opened, status):
             self.tree.refuse("a run without data that uses a folder which native code has opened")
         return name
 
@@ -73,7 +76,8 @@ class FileCalls:
         if not _is_a_path(path):
             return path
         name = os.fsdecode(path)
-        return locate(name if folder is None else os.path.join(self._name_of(folder), name))
+        found = locate(name if folder is None else os.path.join(self._name_of(folder), name))
+        return f"{found}/" if name.endswith("/") else found
 
     def _on_path(self, locate: Locate, real: Call, /, *args: Any, **kwargs: Any) -> Any:
         if not (given := _in_order(args, kwargs, "path")):
@@ -84,7 +88,8 @@ class FileCalls:
 
     def read(self, real: Call, /, *args: Any, **kwargs: Any) -> Any:
         follows = kwargs.get("follow_symlinks", real.__name__ not in ("lstat", "readlink"))
-        return self._on_path(lambda name: self.tree.find(name, follows).path, real, *args, **kwargs)
+        locate = functools.partial(self.tree.for_reading, follows=follows)
+        return self._on_path(locate, real, *args, **kwargs)
 
     def readlink(self, real: Call, path: Any, **kwargs: Any) -> Any:
         target = self.read(real, path, **kwargs)
@@ -158,7 +163,7 @@ class FileCalls:
                 return self.tree.for_creating(given)
             if flags & _WRITING:
                 return self.tree.for_writing(given, not flags & os.O_TRUNC, follows)
-            name, found = self.tree.find(given, follows)
+            name, found = self.tree.find(given, follows or given.endswith("/"))
             return found
 
         with _naming(path):

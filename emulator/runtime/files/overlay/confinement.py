@@ -6,12 +6,14 @@ Python's functions are turned to the run's tree. This stops native code and comm
 from __future__ import annotations
 
 import ctypes
+import errno
 import json
 import os
 import struct
 import sys
 from collections.abc import Sequence
 from posix import open as open_descriptor
+from typing import Any
 
 _libc = ctypes.CDLL(None)
 
@@ -23,12 +25,40 @@ _WRITE_FILE, _REMOVE_DIR, _REMOVE_FILE, _MAKE_DIR, _MAKE_REG = 2, 1 << 4, 1 << 5
 _MAKE_FIFO, _MAKE_SYM, _REFER, _TRUNCATE = 1 << 10, 1 << 12, 1 << 13, 1 << 14
 _CHANGES = _WRITE_FILE | _REMOVE_DIR | _REMOVE_FILE | _MAKE_DIR | _MAKE_REG | _MAKE_FIFO | _MAKE_SYM
 
+# Audit events, with the arguments that are the paths which they change.
+_FOLLOW_LINKS = dict.fromkeys(("open", "os.truncate", "os.chmod"), slice(1))
+_EVENTS = (
+    _FOLLOW_LINKS | dict.fromkeys(("os.remove", "os.rmdir"), slice(1)) | {"os.rename": slice(2)}
+)
+_LONGEST_PATH = 4096
+
 
 def confine_to(folders: Sequence[str]) -> bool:
     """It cannot be undone. Returns False if the system has no way to do it."""
     if sys.platform == "darwin":
         return _enter_sandbox(folders)
     return sys.platform == "linux" and _enter_landlock(folders)
+
+
+def watch_python(folders: Sequence[str]) -> None:
+    """Where the system can't confine, this stops the built-in functions that no patch reaches."""
+    allowed = tuple(f"{folder}/" for folder in folders)
+
+    def audit(event: str, args: tuple[Any, ...]) -> None:
+        if event in _EVENTS and (event != "open" or args[2] & (os.O_WRONLY | os.O_RDWR)):
+            for path in (it for it in args[_EVENTS[event]] if not isinstance(it, int)):
+                folder, name = os.path.split(os.fsdecode(path))
+                place = f"{_resolved(folder or os.curdir)}/{name}"
+                if not (_resolved(place) if event in _FOLLOW_LINKS else place).startswith(allowed):
+                    raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+
+    sys.addaudithook(audit)
+
+
+def _resolved(path: str) -> str:
+    """Python's own function would see the overlay."""
+    buffer = ctypes.create_string_buffer(_LONGEST_PATH)
+    return os.fsdecode(buffer.value) if _libc.realpath(os.fsencode(path), buffer) else path
 
 
 def _enter_sandbox(folders: Sequence[str]) -> bool:

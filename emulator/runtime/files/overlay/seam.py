@@ -19,7 +19,7 @@ from emulator.runtime.current_rank import current, nearest
 from emulator.runtime.files.overlay import calls, native_paths
 from emulator.runtime.files.overlay.calls import SEEN, FileCalls
 from emulator.runtime.files.overlay.changes import changed_names
-from emulator.runtime.files.overlay.confinement import confine_to
+from emulator.runtime.files.overlay.confinement import confine_to, watch_python
 from emulator.runtime.files.overlay.tree import Tree
 from emulator.runtime.patches import Patches
 from emulator.runtime.rank_base import RankBase
@@ -41,7 +41,10 @@ class Confinement:
         self._failed_command: MadeUpUse | None = None
 
     def begin(self) -> None:
-        self.is_enforced = confine_to([*folders_beside(_folder_of(self._rank.job)), *_DEVICES])
+        job = self._rank.job
+        self.is_enforced = confine_to(folders := [*folders_beside(_folder_of(job)), *_DEVICES])
+        if not self.is_enforced and job.isolation is Isolation.PROCESS:  # it can't be undone either
+            watch_python(folders)
 
     def note_status(self, status: int | None) -> None:
         if status:
@@ -53,7 +56,7 @@ class Confinement:
         unseen = " ".join(map(repr, links)) if SEEN not in vars(links[-1]) else ""
         unseen += " ".join(described.causes) if unseen else ""
         is_hidden = _MISSING.search(unseen) and changed_names(_folder_of(self._rank.job))
-        if is_hidden or (self.is_enforced and _DENIED.search(unseen)):
+        if is_hidden or _DENIED.search(unseen):
             self._rank.record(MadeUpUse(Use.CHANGES_FILES, described.site))
         elif self._failed_command and _may_answer_a_command(error, described):
             self._rank.record(self._failed_command)

@@ -57,6 +57,8 @@ class Tree:
         places, links = [Place("", self.root)], 0
         while rest:
             if (part := rest.pop()) in ("", ".", ".."):
+                if (part or follows) and len(places) > 1 and not _is_a_folder(places[-1].path):
+                    return Place(*(f"{each}/{part}" for each in places[-1]))
                 places = places[:-1] or places if part == ".." else places
                 continue
             name = f"{places[-1].name}/{part}"
@@ -118,17 +120,18 @@ class Tree:
         path = self.root
         with self._locked():
             for part in filter(None, name.split("/")):
-                if (target := _target(path := f"{path}/{part}")) is not None:
+                target, path = self._read_link(path, part), f"{path}/{part}"
+                if target is not None:
                     unlink(path)
                     _make_folder(path, target[len(_STUB) :])
         return path
 
-    def for_reading(self, path: str) -> str:
-        return self.find(path).path
+    def for_reading(self, path: str, follows: bool = True) -> str:
+        return self.find(path, follows or path.endswith("/")).path
 
     def for_entering(self, path: str) -> str:
         place = self.find(path)
-        is_a_folder = stat.S_ISDIR(_mode(place.path)) and not self.is_direct(place.name)
+        is_a_folder = _is_a_folder(place.path) and not self.is_direct(place.name)
         return self.unfold(place.name) if is_a_folder else place.path
 
     def for_creating(self, path: str) -> str:
@@ -144,7 +147,8 @@ class Tree:
 
     def for_removing(self, path: str) -> str:
         folder, _, part = (entry := self.for_replacing(path)).rpartition("/")
-        if (original := self.original_of(folder)) and _mode(f"{original}/{part}", follows=False):
+        original = self.original_of(folder)
+        if original is not None and _mode(f"{original}/{part}", follows=False):
             self.refuse(f"removing one of the very many files in {original} without data")
         return entry
 
@@ -152,8 +156,9 @@ class Tree:
         """Returns a file that may be changed, in place of the original."""
         place = self.find(path, follows)
         mode = _mode(place.path, follows)
-        if self.is_direct(place.name) or not (stat.S_ISREG(mode) or stat.S_ISLNK(mode) or not mode):
-            return self.for_entering(place.name)
+        is_a_file = (stat.S_ISREG(mode) or stat.S_ISLNK(mode) or not mode) and path[-1] != "/"
+        if self.is_direct(place.name) or not is_a_file:
+            return self.for_entering(path)
         if self._free_space() < self._least_free:
             self.refuse("a run without data that has written half of the disk's free space")
         if (entry := self._entry(place)) != place.path and stat.S_ISREG(mode):
@@ -171,11 +176,14 @@ class Tree:
 
     def _entry(self, place: Place) -> str:
         folder, _, part = place.name.rpartition("/")
-        if self.is_direct(place.name) or not stat.S_ISDIR(_mode(self.find(folder or "/").path)):
+        if self.is_direct(place.name) or not _is_a_folder(self.find(folder or "/").path):
             return place.path
         with FileIO(self._log, "a") as log:
             log.write(os.fsencode(place.name) + b"\0")
-        return f"{self.unfold(folder)}/{part}"
+        unfolded = self.unfold(folder)
+        with contextlib.suppress(FileNotFoundError):
+            self._read_link(unfolded, part)  # its stub may be due
+        return f"{unfolded}/{part}"
 
     def _replace_stub(self, entry: str, place: Place, keeps_content: bool) -> None:
         status = status_of(place.path)
@@ -219,6 +227,10 @@ def _mode(path: str, follows: bool = True) -> int:
         return status_of(path, follow_symlinks=follows).st_mode
     except OSError:
         return 0
+
+
+def _is_a_folder(path: str) -> bool:
+    return stat.S_ISDIR(_mode(path))
 
 
 def _names(folder: str, most: int | None = None) -> list[str]:
