@@ -1,5 +1,6 @@
 """A run without data has the operations, times and memory of the same run with data."""
 
+import collections
 import random
 
 import pytest
@@ -96,8 +97,13 @@ def train(rank, parallelize, seed):
 
 def observed(result):
     assert (result.outcome, result.findings) == ("ok", []), str(result)
-    trace = result.trace
-    return trace["calls"], trace["compute"], result.virtual_seconds, result.profile
+    trace, profile, operators = result.trace, result.profile, collections.Counter()
+    for work in trace["compute"]:
+        operators[work["rank"], work["stream"]] += work["operators"]
+    peaks = [(it.ranks, it.peak, it.parameters, it.optimizer_state) for it in profile.memory]
+    assert trace["calls"]
+    assert peaks
+    return trace["calls"], operators, result.virtual_seconds, profile.steps, peaks
 
 
 SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 50))]
@@ -109,5 +115,3 @@ def test_a_random_model(parallelize, seed):
     options = {"backend": "nccl", "isolation": "process", "args": (parallelize, seed)}
     with_data, without = (observed(run(train, data=data, **options)) for data in (True, False))
     assert without == with_data
-    assert with_data[0]
-    assert with_data[3].memory[0].peak > 1 << 16

@@ -131,7 +131,7 @@ def test_a_hang_is_still_the_programs_after_a_check_for_nan():
         if rank:
             dist.barrier()
 
-    assert verdict(run(program)) == ("hang", "left-early", [0])
+    assert verdict(run(program, 3)) == ("hang", "left-early", [0])
 
 
 def test_a_loop_that_waits_for_a_value_to_change_ends_undecided(monkeypatch):
@@ -163,6 +163,16 @@ def test_mistakes_in_shapes_sizes_and_streams_are_found():
     assert verdict(run(wrong_size, 3)) == ("mismatch", "size-mismatch", [2])
     assert run(no_wait).outcome == "race"
     assert verdict(run(too_large)) == ("crash", "out-of-memory", [1])
+
+
+def test_a_blocking_collective_keeps_no_tensor_alive():
+    def program(rank):
+        dist.all_reduce(torch.ones(1 << 28, device="cuda"))
+        after_blocking = torch.cuda.memory_allocated()
+        dist.all_reduce(torch.ones(1 << 28, device="cuda"), async_op=True).wait()
+        return after_blocking, torch.cuda.memory_allocated()
+
+    assert run(program).values == [(0, 0)] * 2
 
 
 def test_a_fault_has_its_effect():

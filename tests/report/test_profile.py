@@ -41,7 +41,7 @@ def test_the_peak_is_divided_by_what_holds_it():
 
 
 def test_a_step_is_divided_into_compute_communication_and_waiting():
-    profile = run(train, 4, args=[1024, 2]).profile
+    profile = run(train, 4, args=[256, 2]).profile
     kinds = {str(kind.ranks): kind for kind in profile.steps}
     late, others = kinds.pop("[[2, 2, 1]]"), kinds.popitem()[1]
     assert not kinds

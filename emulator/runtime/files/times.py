@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from emulator.runtime.files.overlay.calls import real_stat
 import builtins
 import io
 import os
@@ -17,7 +18,7 @@ from emulator.runtime.current_rank import current, driving
 from emulator.runtime.files.clock import FileClock
 from emulator.runtime.patches import Patches
 
-_REAL_STAT, _STAT_OF_AN_ENTRY = os.stat, os.DirEntry.stat
+_STAT_OF_AN_ENTRY = os.DirEntry.stat
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
@@ -59,7 +60,7 @@ def _utime(real: Callable[..., None], path: Any, times: Any = None, **kwargs: An
 
 
 def _times_of(path: Any, options: dict[str, Any]) -> tuple[int, int]:
-    status = _REAL_STAT(path, **options)
+    status = real_stat(path, **options)
     return status.st_atime_ns, status.st_mtime_ns
 
 

@@ -228,6 +228,7 @@ _STAND_INS = {
     (owner, name): StandIn(built_in(owner, name), functools.partial(_call, method))
     for owner, name, method in _FUNCTIONS
 }
+real_stat = _STAND_INS[os, "stat"]  # whose times are not virtual
 # Modules keep functions under names of their own, and so does the import system.
 ALIASES = Aliases((built_in(*place), stand_in) for place, stand_in in _STAND_INS.items())
 
