@@ -20,6 +20,10 @@ _ALIKE = 0.02  # ranks are of one kind if they differ by less than this share of
 _NOTICEABLE = 0.02  # of a step
 _MOST_KINDS, _MOST_ROWS = 64, 4
 _GIB = 1 << 30
+_TIGHT = (
+    "\ntight: the tensors fit, but not the gaps between them; "
+    "try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+)
 
 
 def profile_of(trace: Trace) -> Profile | None:
@@ -125,7 +129,8 @@ def render_profile(profile: Profile) -> str:
     if profile.memory:
         kinds = "parameters", "gradients", "optimizer", "activations"
         head = ["peak memory, GiB", "GPU", "reserved", "allocated", *kinds]
-        tables.append(_table(head, list(map(_memory_row, profile.memory))))
+        is_tight = any(kind.reserved > kind.capacity for kind in profile.memory)
+        tables.append(_table(head, list(map(_memory_row, profile.memory))) + is_tight * _TIGHT)
     if profile.steps:
         number = max(step.number for step in profile.steps)
         head = [f"step {number:,}", "total", "compute", "exposed communication", "waiting"]

@@ -23,6 +23,9 @@ from emulator.model.units import to_seconds
 from emulator.runtime.output import Output
 
 _MAX_FIRINGS = 1000  # kept for each fault
+_NO_CLUSTER = (
+    "Communication is timed on nominal links. `--cluster dgx-h100` or the like times a real one."
+)
 
 
 def result_of(trial: Trial, execution: Execution) -> Result:
@@ -128,6 +131,14 @@ def _result(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Result:
     for fault, why_not in zip(trace.faults, diagnosis.unfired, strict=True):
         fired = [_firing(each, trace.attempt) for each in trace.firings(fault)[:_MAX_FIRINGS]]
         faults.append(FaultResult(fault.kind.value, fault.text, fired, why_not))
+    shows_profile = trial.job.skips_large_tensors or trial.job.max_steps is not None
+    if (
+        shows_profile
+        and trace.step_ends
+        and trace.world > 1
+        and not (trace.cluster or trace.is_real)
+    ):
+        trace.notices += [] if _NO_CLUSTER in trace.notices else [_NO_CLUSTER]
     peaks = None if trace.is_real or trace.is_without_data else trace.gpu_peaks()
     return diagnosed_result(
         trace,
@@ -142,7 +153,7 @@ def _result(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Result:
         mode="hardware" if trace.is_real else "emulated",
         faults=faults,
         profile=profile_of(trace) if trace.step_ends or trace.gpu_memory else None,
-        _shows_profile=trial.job.skips_large_tensors or trial.job.max_steps is not None,
+        _shows_profile=shows_profile,
     )
 
 

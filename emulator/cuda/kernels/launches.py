@@ -68,9 +68,19 @@ def launch(gpus: Gpus, call: GpuCall) -> Any:
         for tensor in call.written:
             reallocate(gpus, tensor.untyped_storage())
     if call.written or not are_views(result, call.read):
+        result = result if call.written else _compact(result)
         _put_on(gpus, stream, call, result, _place_results(gpus, call, result))
         if blocks:
             stream.synchronize()
+    return result
+
+
+def _compact(result: Any) -> Any:
+    """Some losses keep the storage of their unreduced values, unlike a deferred or skipped one."""
+    is_a_scalar = type(result) is Tensor and not result.dim() and is_dense(result)
+    if is_a_scalar and result.untyped_storage().nbytes() > result.itemsize:
+        marks.raise_grade(copy := result.clone(), marks.grade_of((result,)))
+        return copy
     return result
 
 

@@ -83,7 +83,7 @@ def _make_plan(operator: Operator, args: Args, kwargs: Kwargs, written: list[Ten
     except (NotImplementedError, NoOutline):
         return _Plan(None)
     except Exception as error:
-        return _Plan(None, error.with_traceback(None))
+        return _Plan(None, type(error)(*error.args))  # its traceback would keep tensors alive
     tensors = tensors_among((*args, *kwargs.values()))
     sizes = [(it.numel(), it.dtype) for it in written]
     sizes += [(math.prod(size), tensors[at].dtype) for at, size in outline.resized]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from emulator.runtime.files.overlay.calls import real_stat
 import builtins
 import io
 import os
@@ -16,6 +15,7 @@ from emulator.model.source import Origin, origin
 from emulator.model.units import SECOND
 from emulator.runtime.current_rank import current, driving
 from emulator.runtime.files.clock import FileClock
+from emulator.runtime.files.overlay.calls import real_stat
 from emulator.runtime.patches import Patches
 
 _STAT_OF_AN_ENTRY = os.DirEntry.stat
