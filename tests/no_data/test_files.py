@@ -148,6 +148,15 @@ def test_only_the_shapes_of_a_real_checkpoint_are_read(tmp_path):
     assert (result.values, result.findings[0].code) == ([(3, False)], "not-checked")
 
 
+@pytest.mark.parametrize(("to", "device"), [(None, "cuda:1"), ("cpu", "cpu"), ("cuda:0", "cuda:0")])
+def test_a_checkpoint_is_loaded_to_where_the_program_maps_it(folder, to, device):
+    def program(rank):
+        torch.save(torch.ones(1 << 30, device="cuda:1"), "weights.pt")
+        return str(torch.load("weights.pt", map_location=to).device)
+
+    assert values(program, gpus=2) == [device]
+
+
 def test_a_restart_finds_the_files_of_the_attempt_before(folder):
     def program(rank):
         assert os.path.exists("saved") or Path("saved").touch()

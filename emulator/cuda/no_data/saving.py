@@ -19,7 +19,7 @@ from emulator.cuda.devices import current_gpus
 from emulator.cuda.kernels.deferring import as_a_kernel
 from emulator.cuda.kernels.outlines import Geometry, is_dense
 from emulator.cuda.kernels.skipping import absent_tensor
-from emulator.cuda.placement import no_torch_function, place, read_tag, tensors_among
+from emulator.cuda.placement import no_torch_function, place, read_tag, tag_of, tensors_among
 from emulator.model.made_up import Grade
 from emulator.runtime.files.overlay.seam import is_written_by_the_run
 from emulator.runtime.import_hooks import replace_once_imported
@@ -27,17 +27,21 @@ from emulator.runtime.patches import Patches
 
 
 def made_up_tensor(
-    dtype: torch.dtype, size: Any, strides: Any, gpu: int | None, requires_grad: bool
+    dtype: torch.dtype, size: Any, strides: Any, located: Tensor, requires_grad: bool
 ) -> Tensor:
-    """Where there is no run without data, as in its caller, this is a meta tensor."""
+    """`located` is an empty tensor of the same device, to which `map_location` has applied.
+
+    Where there is no run without data, as in its caller, the result is a meta tensor.
+    """
     like, gpus = Geometry(dtype, size, strides), current_gpus()
-    if gpus is None or gpus.has_data:
+    if gpus is None or gpus.has_data or located.is_meta:
         return like.empty("meta").requires_grad_(requires_grad)
     with as_a_kernel():
         if marks.is_large(torch.Size(size).numel(), dtype):
             tensor = absent_tensor(like)
         else:
             tensor = graded_tensor(like.filled(int(dtype.is_floating_point)), Grade.MADE_UP)
+    gpu = tag_of(located)
     return (tensor if gpu is None else place(tensor, gpu)).requires_grad_(requires_grad)
 
 
@@ -60,14 +64,12 @@ def _reduce(reduce: Callable[..., Any], tensor: Tensor, *rest: Any) -> Any:
     with no_torch_function():
         is_plain = (gpus := current_gpus()) is not None and is_dense(tensor)
         if is_plain and marks.is_absent(tensor):
-            like = Geometry.of(torch.empty_like(tensor, device="meta"))
-            return made_up_tensor, (
-                like.dtype,
-                tuple(like.size),
-                like.strides,
-                read_tag(tensor),
-                tensor.requires_grad,
-            )
+            with as_a_kernel():
+                like = Geometry.of(torch.empty_like(tensor, device="meta"))
+                located = torch.empty(0, device="cpu")
+            located = located if (gpu := read_tag(tensor)) is None else place(located, gpu)
+            geometry = like.dtype, tuple(like.size), like.strides
+            return made_up_tensor, (*geometry, located, tensor.requires_grad)
         if gpus is not None and read_tag(tensor) is not None:
             gpus.wait_for_values()
         grade = marks.grade_of((tensor,)) if is_plain else Grade.REAL

@@ -137,4 +137,19 @@ def _backward(*args: Any) -> list[Tensor]:
     ]
 
 
+def _forward_shapes(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    query, _, value = args[:3]
+    rows = query.new_empty(query.shape[:3], dtype=torch.promote_types(query.dtype, torch.float32))
+    return laid_out_like(query, value.shape[3]), rows, torch.empty_like(rows)
+
+
+def _backward_shapes(*args: Any) -> list[Tensor]:
+    inputs, (*_, differentiated) = _split_inputs(args)
+    buffers = (inputs.score_buffers[at] for at in differentiated)
+    return [torch.empty_like(it) for it in (inputs.query, inputs.key, inputs.value, *buffers)]
+
+
+_library.impl("flex_attention", _forward_shapes, "Meta")
+_library.impl("flex_attention_backward", _backward_shapes, "Meta")
+
 STAND_INS: StandIns = {"flex_attention": _forward, "flex_attention_backward": _backward}
