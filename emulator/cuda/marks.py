@@ -67,7 +67,7 @@ class Mark:
 
     def __init__(self) -> None:
         self.grade, self.is_absent = Grade.REAL, False
-        self.typical = 0  # what each absent integer or truth value is taken to be
+        self.typical = 0.0  # what the mean of absent integers or truth values is taken to be
         self.addresses: _Addresses | None = None
 
 
@@ -117,13 +117,13 @@ def overwrite_grade(tensor: Tensor, grade: Grade) -> None:
     raise_grade(tensor, grade)
 
 
-def mark_absent(storage: UntypedStorage, grade: Grade = Grade.MADE_UP, typical: int = 0) -> Mark:
+def mark_absent(storage: UntypedStorage, grade: Grade = Grade.MADE_UP, typical: float = 0) -> Mark:
     mark = mark_of(storage)
     mark.is_absent, mark.grade, mark.typical = True, grade, typical
     return mark
 
 
-def absent_storage(nbytes: int, grade: Grade, typical: int) -> UntypedStorage:
+def absent_storage(nbytes: int, grade: Grade, typical: float) -> UntypedStorage:
     addresses = _Addresses(nbytes)
     storage: UntypedStorage = _at_address(addresses.start, _CPU, nbytes)
     mark_absent(storage, grade, typical).addresses = addresses

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from emulator.model.job import Job
+from emulator.model.made_up import MadeUpUse, Use
 from emulator.model.source import CallSite, Frame, user_frames
 from emulator.model.trace.rank_events import Hazard, TimedEvent, is_emulator_limit
 from emulator.model.trace.trace import Trace
@@ -59,7 +60,10 @@ def read_inbox(job: Job, trace: Trace) -> None:
         rank, size = report["rank"], report.get("size", 0)
         site, started_at = _site(report["stack"]), _site(report["started_at"])
         start = ("a real process", started_at) if started_at.frames else None
-        if "refused" in report:
+        hazard: Hazard | MadeUpUse
+        if "made_up" in report:
+            hazard = MadeUpUse(Use[report["made_up"]], site)
+        elif "refused" in report:
             hazard = Hazard("unsupported", report["refused"], site)
         elif report.get("needs_a_gpu") and job.gpus:
             what = "a GPU in a real process, where the virtual ones do not reach"

@@ -2,12 +2,15 @@
 
 import math
 import resource
+import statistics
 import sys
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
 from tests import running
 from tests.running import lines, verdict
@@ -54,6 +57,10 @@ def test_a_loss_may_be_reduced_averaged_and_printed():
         dist.all_reduce(value := loss())
         print(value, f"{value:.2f} {(value.item() + 1) / 2:.2f}", math.exp(value.item()))
         print(float(value))
+        print(np.mean([value.item()] * 2), statistics.fmean([value.item()]))
+        correct = sum((torch.randn(64, 1000).argmax(1) == 3).sum().item() for _ in range(2))
+        dist.barrier()
+        print(f"{correct / 128:.1%} {100.0 * correct}")
 
     assert run(program).findings == []
 
@@ -63,6 +70,10 @@ DECISIONS = {
     "number": lambda: loss().item() * 2 > 5,
     "index": lambda: [1, 2][int(loss().long().clamp(0, 1))],
     "shape": lambda: torch.randn(1 << 20, device="cuda").nonzero(),
+    "range": lambda: range(loss().long().item()),
+    "size": lambda: torch.empty(loss().long().item() + 1),
+    "slice": lambda: torch.empty(4)[: loss().long().item() * 2],
+    "mean": lambda: statistics.fmean([loss().item()]) > 1,
     "array": lambda: loss().cpu().numpy(),
     "through-python": lambda: bool(torch.tensor([loss().item()]) > 0),
     "nan-check": lambda: bool(loss().isnan()),
@@ -126,12 +137,87 @@ def test_a_failure_that_may_follow_from_a_made_up_value_is_undecided(program):
 
 def test_a_hang_is_still_the_programs_after_a_check_for_nan():
     def program(rank):
-        dist.barrier()
-        assert torch.isfinite(loss())
+        dist.all_reduce(value := loss())
+        assert torch.isfinite(value)
         if rank:
             dist.barrier()
 
     assert verdict(run(program, 3)) == ("hang", "left-early", [0])
+
+
+class Images(torch.utils.data.Dataset):
+    def __getitem__(self, index):
+        assert torch.randn(3, 224, 224).min() < 0
+
+
+def test_a_decision_in_a_data_loaders_worker_counts():
+    def program(rank):
+        next(iter(torch.utils.data.DataLoader(Images(), sampler=[0], num_workers=1)))
+
+    assert verdict(run(program, 1, isolation="process")) == ("undecided", "made-up-value", [])
+
+
+def large(*size, **options):
+    return torch.randn(*size, device="cuda", **options)
+
+
+def attend_with_a_mask():
+    layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 2), 1, enable_nested_tensor=False)
+    return layers.cuda()(
+        large(256, 2, 64), nn.Transformer.generate_square_subsequent_mask(256).cuda()
+    )
+
+
+LAYERS = {
+    "lstm": lambda: nn.LSTM(128, 256).cuda()(large(20, 8, 128))[0],
+    "sync-batch-norm": lambda: nn.SyncBatchNorm(64).cuda()(large(8, 64, 16, 16)),
+    "convolution": lambda: nn.Conv2d(64, 64, 3, groups=4).cuda()(large(8, 64, 16, 16)),
+    "transformer": attend_with_a_mask,
+    "flex-attention": lambda: flex_attention(*[large(1, 2, 256, 64, requires_grad=True)] * 3),
+}
+
+
+@pytest.mark.parametrize("forward", LAYERS.values(), ids=LAYERS)
+def test_a_layer_runs_both_ways(forward):
+    result = run(lambda rank: forward().sum().backward(), isolation="process")
+    assert (result.outcome, result.findings) == ("ok", []), str(result)
+
+
+MISTAKES = {
+    "same dtype": lambda: large(256, 256).half() @ large(256, 256),
+    "Long": lambda: nn.functional.cross_entropy(large(64, 1000), torch.zeros(64).int().cuda()),
+    "out of range": lambda: nn.Embedding(1000, 64).cuda()(torch.tensor([1000]).cuda()),
+    "1000 is out": lambda: nn.functional.cross_entropy(
+        large(64, 1000), torch.full([64], 1000).cuda()
+    ),
+}
+
+
+@pytest.mark.parametrize("words", MISTAKES)
+def test_a_wrong_dtype_or_token_is_found_as_with_data(words):
+    errors = [
+        run(lambda rank: MISTAKES[words](), 1, data=data).ranks[0].error for data in (True, False)
+    ]
+    assert errors[0].type == errors[1].type
+    assert all(words in error.message for error in errors)
+
+
+def test_what_a_meta_kernel_cannot_do_is_undecided():
+    result = run(lambda rank: nn.utils.rnn.pack_padded_sequence(large(20, 8, 128), [20] * 8), 1)
+    assert verdict(result) == ("undecided", "unsupported", [])
+
+
+def test_a_large_data_set_is_shuffled():
+    result = run(lambda rank: len(set(torch.utils.data.DistributedSampler(range(3 << 20)))), 1)
+    assert (result.values, result.findings) == ([3 << 20], [])
+
+
+def test_a_large_one_hot_mask_gives_each_expert_its_share():
+    def program(rank):
+        mask = nn.functional.one_hot(large(1 << 15, 128).topk(2).indices, 128)
+        return int(mask.sum()), len(torch.where(mask[:, :, 5])[0])
+
+    assert run(program, 1).values == [(1 << 16, 1 << 9)]
 
 
 def test_a_loop_that_waits_for_a_value_to_change_ends_undecided(monkeypatch):

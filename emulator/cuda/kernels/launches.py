@@ -86,10 +86,14 @@ def _compact(result: Any) -> Any:
 
 def _launch_skipped(gpus: Gpus, stream: Stream, call: GpuCall, skipped: Skipped) -> None:
     written, run = _place_results(gpus, call, skipped.result), None
-    if skipped.stale:
+    if skipped.finish is not None and not stream.queue.backlog:
+        skipped.finish(list(skipped.used))
+    elif skipped.finish is not None:
         with as_a_kernel():
-            stale = list(map(borrow, skipped.stale))
-        run = lambda site: skipped.refill(stale)  # noqa: E731
+            finish = functools.partial(
+                skipped.finish, [_as_launched(call, it) for it in skipped.used]
+            )
+        run = functools.partial(_run_later, gpus, call.gpu, call.operator.name, finish)
     _put_on(gpus, stream, call, skipped.result, written, run)
 
 
@@ -196,21 +200,26 @@ def _defer(
     written = _place_results(gpus, call, result)
     with as_a_kernel():
         kernel = kernel.with_tensors(functools.partial(_as_launched, call))
-    run = functools.partial(_run, gpus, call.gpu, kernel, seed)
+    compute = functools.partial(_compute, kernel, seed)
+    run = functools.partial(_run_later, gpus, call.gpu, call.operator.name, compute)
     _put_on(gpus, stream, call, result, written, run)
 
 
-def _run(gpus: Gpus, index: int, kernel: Kernel, seed: int | None, site: CallSite) -> None:
+def _compute(kernel: Kernel, seed: int | None) -> None:
+    with contextlib.nullcontext() if seed is None else seeded(seed):
+        kernel.run()
+
+
+def _run_later(gpus: Gpus, index: int, name: str, run: Callable[[], None], site: CallSite) -> None:
     """As on a real GPU, an error reaches the program at one of its later calls."""
     try:
-        seeding = contextlib.nullcontext() if seed is None else seeded(seed)
-        with gpus.rank.processor_time.paused(), as_a_kernel(), seeding:
-            kernel.run()
+        with gpus.rank.processor_time.paused(), as_a_kernel():
+            run()
     except NoOutline:
-        what = f"{kernel.operator.name}, whose result's shape depends on values that were not ready"
+        what = f"{name}, whose result's shape depends on values that were not ready"
         gpus.rank.record(Hazard("unsupported", what, site))
     except Exception as error:
-        gpus.fail_an_assert(index, kernel.operator.name, site, str(error))
+        gpus.fail_an_assert(index, name, site, str(error))
 
 
 def _capture(gpus: Gpus, call: GpuCall, blocks: bool) -> Any:

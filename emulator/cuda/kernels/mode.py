@@ -122,8 +122,8 @@ class QueueMode(DispatchMode):
         operator = _on_the_cpu(operator.func)
         if (skipped := try_to_skip(gpus, operator, args, kwargs, read, written)) is None:
             return compute(gpus, operator, *args, **kwargs)
-        if skipped.stale:
-            skipped.refill(skipped.stale)
+        if skipped.finish is not None:
+            skipped.finish(list(skipped.used))
         return skipped.result
 
     def _devices(

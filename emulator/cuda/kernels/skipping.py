@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 from emulator.client.invocation import OBJECT_FUNCTIONS
 from emulator.cuda import marks
 from emulator.cuda.devices import Gpus
-from emulator.cuda.kernels import plausible
+from emulator.cuda.kernels import checks, plausible
 from emulator.cuda.kernels.deferring import as_a_kernel
 from emulator.cuda.kernels.outlines import (
     MOST_CACHED,
@@ -30,7 +30,7 @@ from emulator.cuda.kernels.outlines import (
     try_out,
 )
 from emulator.cuda.kernels.resizing import resize
-from emulator.cuda.kernels.schemas import Operator
+from emulator.cuda.kernels.schemas import Operator, describe
 from emulator.cuda.made_up_uses import note_a_decision
 from emulator.cuda.placement import tensors_among
 from emulator.model.made_up import Grade
@@ -44,8 +44,10 @@ _empty = functools.partial(torch.empty, 0, device="cpu")
 
 class Skipped(NamedTuple):
     result: Any
-    stale: list[Tensor]  # the small tensors that it writes in place, which `refill` makes up
-    refill: Callable[[list[Tensor]], None]
+    # What is left for its turn on the stream: making up small tensors that it writes in place, or
+    # checking real indices.
+    finish: Callable[[list[Tensor]], None] | None = None
+    used: Sequence[Tensor] = ()  # the argument of that
     is_a_view: bool = False
 
 
@@ -78,18 +80,28 @@ def _make_plan(operator: Operator, args: Args, kwargs: Kwargs, written: list[Ten
         kwargs["generator"] = None
     try:
         with as_a_kernel():
-            trial = map_tensors(args, kwargs, lambda it: Geometry.of(it).empty("meta"))
-            outline = try_out(operator._replace(kernel=operator.func._op), *trial)
+            outline = _on_meta(operator, args, kwargs)
+            checks.check_dtypes(operator, args, kwargs)
     except (NotImplementedError, NoOutline):
         return _Plan(None)
     except Exception as error:
-        return _Plan(None, type(error)(*error.args))  # its traceback would keep tensors alive
+        # The error's traceback would keep tensors alive.
+        return _Plan(None, None if "meta" in str(error).lower() else type(error)(*error.args))
     tensors = tensors_among((*args, *kwargs.values()))
     sizes = [(it.numel(), it.dtype) for it in written]
     sizes += [(math.prod(size), tensors[at].dtype) for at, size in outline.resized]
     outline.allocate(tensors, lambda it: sizes.append((math.prod(it.size), it.dtype)))
     has_only_floats = all(plausible.is_float(dtype) for _, dtype in sizes)
     return _Plan(outline, None, any(marks.is_large(*it) for it in sizes), has_only_floats)
+
+
+def _on_meta(operator: Operator, args: Args, kwargs: Kwargs) -> Outline:
+    """An operator of CUDA's alone may have no meta kernel, but its stand-in is made of others."""
+    trial = map_tensors(args, kwargs, lambda it: Geometry.of(it).empty("meta"))
+    try:
+        return try_out(operator._replace(kernel=operator.func._op), *trial)
+    except NotImplementedError:
+        return try_out(describe(operator.func), *trial)
 
 
 def try_to_skip(
@@ -110,14 +122,14 @@ def try_to_skip(
     if operator.reads_back(args, kwargs):  # no meta kernel knows its result
         return _skip_a_read(gpus, operator, args, kwargs) if has_absent else None
     plan = _plan_of(operator, args, kwargs, written)
-    if not has_absent and (not plan.is_large or _holds_a_pickle(plan)):
+    if not has_absent and (not plan.is_large or _must_be_real(operator, plan)):
         return None
     if plan.outline is None:
         if plan.error is None:
             _refuse(gpus, operator)
         raise type(plan.error)(*plan.error.args)
     if plan.outline.is_a_view:
-        return Skipped(operator.func._op(*args, **kwargs), [], lambda _: None, is_a_view=True)
+        return Skipped(operator.func._op(*args, **kwargs), is_a_view=True)
     for position, size in plan.outline.resized:
         resize(gpus, tensors[position], size)
     grade = max([mark.grade for mark in found]) if has_absent else Grade.MADE_UP
@@ -128,8 +140,10 @@ def _refuse(gpus: Gpus, operator: Operator) -> NoReturn:
     gpus.rank.refuse(f"{operator.func.name()} without data, as its result's shape is unknown")
 
 
-def _holds_a_pickle(plan: _Plan) -> bool:
-    return not plan.has_only_floats and capture_site().api in OBJECT_FUNCTIONS
+def _must_be_real(operator: Operator, plan: _Plan) -> bool:
+    """A sampler's order is, and so are the bytes of a pickle."""
+    is_a_pickle = not plan.has_only_floats and capture_site().api in OBJECT_FUNCTIONS
+    return is_a_pickle or operator.name == "randperm"
 
 
 def _made_up(
@@ -142,7 +156,7 @@ def _made_up(
     grade: Grade,
 ) -> Skipped:
     assert plan.outline is not None
-    grade, typical = plausible.grade_of_results(operator, args, grade), 0
+    grade, typical = plausible.grade_of_results(operator, args, grade), 0.0
     if not plan.has_only_floats:
         with as_a_kernel():
             typical = plausible.typical_result(operator, args, kwargs)
@@ -151,16 +165,22 @@ def _made_up(
     for tensor in written:
         if (mark := marks.find_mark(storage := tensor.untyped_storage())) and mark.is_absent:
             mark.grade = max(mark.grade, grade)
+            mark.typical = typical if tensor.nbytes == storage.nbytes() else mark.typical
         elif marks.is_large(tensor.numel(), tensor.dtype):
             marks.mark_absent(storage, grade, typical)
         else:
             stale.append(tensor)
-    refill = functools.partial(_refill, operator, _overwrites(operator, kwargs), grade, typical)
-    return Skipped(plan.outline.allocate(tensors, new), stale, refill)
+    result = plan.outline.allocate(tensors, new)
+    if stale:
+        overwrites = _overwrites(operator, kwargs)
+        return Skipped(
+            result, functools.partial(_refill, operator, overwrites, grade, typical), stale
+        )
+    return Skipped(result, *checks.of_indices(operator, args))
 
 
 def _new_result(
-    operator: Operator, args: Args, kwargs: Kwargs, grade: Grade, typical: int, like: Geometry
+    operator: Operator, args: Args, kwargs: Kwargs, grade: Grade, typical: float, like: Geometry
 ) -> Tensor:
     if marks.is_large(math.prod(like.size), like.dtype):
         return absent_tensor(like, grade, typical)
@@ -175,7 +195,7 @@ def _bytes_of(like: Geometry) -> int:
     return like.span * like.dtype.itemsize
 
 
-def absent_tensor(like: Geometry, grade: Grade = Grade.MADE_UP, typical: int = 0) -> Tensor:
+def absent_tensor(like: Geometry, grade: Grade = Grade.MADE_UP, typical: float = 0) -> Tensor:
     """The dispatch mode must be off."""
     storage = marks.absent_storage(_bytes_of(like), grade, typical)
     return _empty(dtype=like.dtype).set_(storage, 0, like.size, like.strides)
@@ -186,7 +206,7 @@ def _overwrites(operator: Operator, kwargs: Kwargs) -> bool:
 
 
 def _refill(
-    operator: Operator, overwrites: bool, grade: Grade, typical: int, tensors: list[Tensor]
+    operator: Operator, overwrites: bool, grade: Grade, typical: float, tensors: list[Tensor]
 ) -> None:
     with as_a_kernel():
         for tensor in tensors:
@@ -202,7 +222,7 @@ def _skip_a_read(gpus: Gpus, operator: Operator, args: Args, kwargs: Kwargs) -> 
     _note_a_read(gpus, operator, args)
     with as_a_kernel():
         result = _result_of_a_read(gpus, operator, args, kwargs)
-    return Skipped(result, [], lambda _: None)
+    return Skipped(result)
 
 
 def _note_a_read(gpus: Gpus, operator: Operator, args: Args) -> None:
@@ -215,36 +235,34 @@ def _result_of_a_read(gpus: Gpus, operator: Operator, args: Args, kwargs: Kwargs
     returns = operator.func._schema.returns
     if not any("Tensor" in str(it.type) for it in returns):
         return plausible.typical_result(operator, args, kwargs) if returns else None
-    source = args[0]
+    source, typical = args[0], 0
     if operator.name == "nonzero":
-        shape = _empty_meta((_count(source), source.dim()), torch.int64)
+        shape = _empty_meta((plausible.count_nonzero(source), source.dim()), torch.int64)
     elif operator.name == "masked_select":
         repeats = math.prod(torch.broadcast_shapes(source.shape, args[1].shape)) // args[1].numel()
-        shape = _empty_meta((_count(args[1]) * repeats,), source.dtype)
+        shape = _empty_meta((plausible.count_nonzero(args[1]) * repeats,), source.dtype)
     elif operator.name == "index":
         indices = [each for index in args[1] for each in _as_indices(index)]
         shape = _aten.index.Tensor(Geometry.of(source).empty("meta"), indices)
+    elif operator.name == "bincount":
+        weights, least = (operator.argument(it, args, kwargs) for it in ("weights", "minlength"))
+        bins = max(least, 1 if marks.is_absent(source) else int(source.max()) + 1)
+        shape = _empty_meta((bins,), torch.int64 if weights is None else weights.dtype)
+        typical = len(source) // bins
     else:
         _refuse(gpus, operator)
-    return _new_result(operator, args, kwargs, Grade.MADE_UP, 0, Geometry.of(shape))
+    return _new_result(operator, args, kwargs, Grade.MADE_UP, typical, Geometry.of(shape))
 
 
 def _empty_meta(size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.empty(size, dtype=dtype, device="meta")
 
 
-def _count(mask: Tensor) -> int:
-    absent = [mark for mark in marks.marks_of((mask,)) if mark.is_absent]
-    if not absent:
-        return int(mask.count_nonzero())
-    return mask.numel() if absent[0].typical or plausible.is_float(mask.dtype) else 0
-
-
 def _as_indices(index: Tensor | None) -> list[Tensor | None]:
     if index is None:
         return [None]
     if index.dtype in _MASKS:
-        return [_empty_meta((_count(index),), torch.int64)] * index.dim()
+        return [_empty_meta((plausible.count_nonzero(index),), torch.int64)] * index.dim()
     return [_empty_meta(index.shape, index.dtype)]
 
 

@@ -12,26 +12,36 @@ from torch import Tensor
 from emulator.cuda import marks
 from emulator.cuda.devices import Gpus
 from emulator.cuda.made_up_uses import note_a_decision
-from emulator.cuda.no_data.numbers import MadeUpFloat, as_plain_float
+from emulator.cuda.no_data.numbers import MADE_UP, MadeUp, MadeUpInt, as_plain_float, made_up
 from emulator.cuda.placement import no_torch_function, tensors_among
 from emulator.cuda.tensors.mode import GpuMode
 from emulator.model.gpu_memory import size_text
 from emulator.model.made_up import Grade
+from emulator.model.source import CallSite
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches
 
 _FROM_PYTHON = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
+_MAY_BE_MADE_UP = MADE_UP | {list, tuple, slice}
+_MOST_SIZES = 128  # a longer list is one of tensors
+_TAKE_NO_SIZE = frozenset({"add", "sub", "mul", "div", "truediv", "fill", "full_like"})
 _SHARE_OF_MEMORY = 0.1  # that an absent tensor may take once NumPy or Python has it
 
 
 def _as_python(value: Any, grade: Grade) -> Any:
-    """An integer's uses can't be followed, since Python takes it as an index without asking."""
-    if isinstance(value, list):
-        return [_as_python(item, grade) for item in value]
-    if type(value) is float:
-        return MadeUpFloat.of(value, grade, capture_site())
-    note_a_decision(grade)
+    first = value
+    while isinstance(first, list) and first:
+        first = first[0]
+    if type(first) is float or type(value) is int:
+        return _numbers(value, grade, capture_site())
+    note_a_decision(grade)  # a list of integers is one of sizes or of indices
     return value
+
+
+def _numbers(value: Any, grade: Grade, site: CallSite) -> Any:
+    if isinstance(value, list):
+        return [_numbers(item, grade, site) for item in value]
+    return made_up(value, grade, site, is_read=True)
 
 
 def _as_array(value: Any, grade: Grade) -> Any:
@@ -67,9 +77,13 @@ class NoDataMode(GpuMode):
         given = (*args, *kwargs.values()) if kwargs else args
         if name in _FROM_PYTHON:
             _pass_on(max(_grades_within(given), default=Grade.REAL), result)
-        elif MadeUpFloat in map(type, given):
-            grade = max(_grades_within(it for it in given if type(it) is MadeUpFloat))
-            _pass_on(grade, args[0] if result is None else result)
+        elif not _MAY_BE_MADE_UP.isdisjoint(map(type, given)):
+            numbers = list(_numbers_among(given))
+            grade = max(_grades_within(numbers), default=Grade.REAL)
+            if MadeUpInt in map(type, numbers) and name.strip("_") not in _TAKE_NO_SIZE:
+                note_a_decision(grade)  # it may be a size
+            if grade:
+                _pass_on(grade, args[:1] if result is None else result)
         return result
 
     def _read(self, name: str, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -87,9 +101,19 @@ class NoDataMode(GpuMode):
         return _READS[name](value, grade) if is_made_up else value
 
 
+def _numbers_among(values: Any) -> Iterator[MadeUp]:
+    for value in values:
+        if type(value) in MADE_UP:
+            yield value
+        elif type(value) is slice:
+            yield from _numbers_among((value.start, value.stop))
+        elif type(value) in (list, tuple) and len(value) <= _MOST_SIZES:
+            yield from _numbers_among(value)
+
+
 def _grades_within(values: Any) -> Iterator[Grade]:
     for value in values:
-        if type(value) is MadeUpFloat:
+        if isinstance(value, MadeUp):
             value.plain()
             yield value.grade
         elif type(value) in (list, tuple):
