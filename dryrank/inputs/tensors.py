@@ -43,11 +43,9 @@ def need_for_tensors(trial: Trial) -> str | None:
 def check_that_tensors_fit(trial: Trial, need: str | None = None) -> None:
     if trial.loaded is None or trial.loaded.scenario.steps is None:
         return
-    import psutil
-
     from emulator.scenario.steps import most_bytes
 
-    world, memory = trial.job.world, psutil.virtual_memory().total
+    world, memory = trial.job.world, host_memory().total
     needed = _COPIES_OF_A_TENSOR * world * most_bytes(trial.loaded.scenario.steps, world)
     if world > _MAX_RANKS:
         cause = f"steps with tensors run on at most {_MAX_RANKS:,} ranks, not {world:,}"

@@ -267,6 +267,8 @@ def _job(program: Script | Function, settings: RunSettings) -> Job:
         max_steps=settings.max_steps,
         options=settings.job_options,
     )
+    if job.skips_large_tensors:  # only a whole process can be kept from changing files
+        job = dataclasses.replace(job, isolation=Isolation.PROCESS)
     job = _with_spawning(options.check_job(job), settings)
     gpus = _gpus(job, settings)
     return job if gpus == job.gpus else dataclasses.replace(job, gpus=gpus)

@@ -15,12 +15,12 @@ from emulator.cuda.composites import overrides
 from emulator.cuda.devices import ATTACHED, Gpus
 from emulator.cuda.kernels.mode import QueueMode
 from emulator.cuda.no_data import mode as no_data_mode
-from emulator.cuda.no_data import numbers
+from emulator.cuda.no_data import numbers, safetensors_files
 from emulator.cuda.no_data import saving as saving_without_data
 from emulator.cuda.tensors import callbacks, dtensors, native, saving, tracing
 from emulator.cuda.tensors.mode import GpuMode
 from emulator.cuda.triton import launches as triton_launches
-from emulator.model.job import Isolation, Job
+from emulator.model.job import Job, JobResources
 from emulator.runtime.current_rank import current
 from emulator.runtime.files.overlay import seam as overlay
 from emulator.runtime.patches import Aliases, Namespace, Patches
@@ -58,10 +58,10 @@ def enable_virtual_gpus(
     outer = patches.enter_context(Patches())
 
     @functools.cache
-    def install_without_data(folder: str, isolation: Isolation) -> None:
+    def install_without_data(resources: JobResources) -> None:
         inner = outer.enter_context(Patches())
-        overlay.install(inner, folder, isolation)
-        for seam in (no_data_mode, numbers, saving_without_data):
+        overlay.install(inner, resources)
+        for seam in (no_data_mode, numbers, saving_without_data, safetensors_files):
             seam.install(inner)
 
     @functools.cache
@@ -74,8 +74,7 @@ def enable_virtual_gpus(
     def install(job: Job) -> None:
         install_once()
         if job.skips_large_tensors:
-            assert job.resources.folder is not None
-            install_without_data(job.resources.folder, job.isolation)
+            install_without_data(job.resources)
 
     _installers.append(install)
     patches.callback(_installers.pop)

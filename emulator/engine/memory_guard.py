@@ -13,7 +13,7 @@ from emulator.model.job import Job
 
 _INTERVAL = 0.05  # real seconds, in which a core fills about 100 MiB
 _FIRST_CHECK = 0.25
-_LEAST_SHARE = 0.5  # of all the memory in use. With less, the fault is another program's
+_LEAST_SHARE = 0.1  # of the machine's memory. With less, the fault is another program's
 
 
 class MemoryGuard:
@@ -26,7 +26,7 @@ class MemoryGuard:
             return
         if (memory := host_memory()).usable < 0:
             used = _used_by_the_run()
-            if used > _LEAST_SHARE * (memory.total - memory.available):
+            if used > _LEAST_SHARE * memory.total:
                 raise MachineError(
                     f"the run was stopped at {size_text(used)}, since it was about to use up this "
                     f"machine's {size_text(memory.total)} of memory; {self._advice()}"

@@ -100,7 +100,7 @@ def _may_go_on(trace: Trace) -> bool:
 def with_scratch(job: Job) -> Iterator[Job]:
     """Yields the job with its inbox and its scratch folder, which are removed afterwards."""
     is_plain = isinstance(job.program, Function) and not isinstance(job.program.call, EntryPoint)
-    needs_folder = job.max_restarts or job.mentions_scratch or job.skips_large_tensors
+    needs_folder = job.max_restarts or job.mentions_scratch
     with with_inbox(job) as job:
         if is_plain and job.isolation is Isolation.THREAD and not needs_folder:
             yield job  # creating a folder would take much of a small run's time

@@ -41,6 +41,7 @@ class Use(enum.Enum):
     ASSUMES_FINITE = enum.auto()  # likewise, but a healthy run would decide the same
     UNFOLLOWED = enum.auto()  # it has gone where its uses cannot be seen, and was never printed
     CHANGES_FILES = enum.auto()  # in native code or a command, where the overlay does not reach
+    COMMAND_FAILS = enum.auto()  # one of the program's own, which may have been denied a change
 
 
 class MadeUpUse(NamedTuple):

@@ -28,12 +28,17 @@ def once_imported(patches: Patches, module: str, install: Callable[[Patches, Any
 
 
 def replace_once_imported(
-    patches: Patches, module: str, install: Callable[[Patches, Any], None], name: str | None
+    patches: Patches, module: str, name: str, around: Callable[..., Any]
 ) -> None:
-    """Like `once_imported`. Modules that have imported the function `name` get the new one too."""
-    real = name and getattr(sys.modules.get(module), name, None)
+    """Stands in for a function of the module, also where another module has imported it."""
+
+    def install(patches: Patches, imported: Any) -> None:
+        if hasattr(imported, name):
+            patches.stand_in(imported, name, around)
+
+    real = getattr(sys.modules.get(module), name, None)
     once_imported(patches, module, install)
-    if name and real:
+    if real is not None:
         patches.enter_context(Aliases([(real, getattr(sys.modules[module], name))]).swapped([]))
 
 

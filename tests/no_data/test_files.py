@@ -117,7 +117,7 @@ def test_random_calls_answer_as_on_the_real_file_system(tmp_path, monkeypatch, s
     assert seen == real
 
 
-def test_ranks_save_rotate_and_load_checkpoints_that_are_then_gone(folder, isolation):
+def test_ranks_save_rotate_and_load_checkpoints_that_are_then_gone(folder):
     def program(rank):
         state = {"weight": torch.ones(1 << 34), "step": torch.tensor(7)}
         checkpoint.save(state, checkpoint_id=folder / "new")
@@ -132,7 +132,7 @@ def test_ranks_save_rotate_and_load_checkpoints_that_are_then_gone(folder, isola
         room = sum(map(os.path.getsize, glob.glob("new/*")))
         return whole["weight"].shape, int(whole["step"] + sharded["step"]), room < 1 << 20
 
-    result = run(program, 2, isolation=isolation)
+    result = run(program, 2, isolation="thread")
     assert result.values == [((1 << 34,), 14, True)] * 2, str(result)
     assert result.notices[0].endswith("Left as they were: a, c/a, latest, and 1 more.")
 
@@ -222,6 +222,50 @@ def test_a_command_changes_nothing_and_its_failure_is_undecided(
         monkeypatch.setattr(seam, "confine_to", lambda folders: False)
     result = run(lambda rank: subprocess.run(line.format(folder), shell=True, check=True))
     assert verdict(result) == ("undecided", "read-only-files", [])
+
+
+def test_a_hang_after_a_denied_command_is_undecided(folder):
+    def program(rank):
+        if rank or os.system(f"cp b {folder}/copy") == 0:
+            dist.barrier()
+
+    assert verdict(run(program, 2)) == ("undecided", "read-only-files", [])
+
+
+def test_a_command_starts_in_a_folder_that_the_run_has_made(folder):
+    def program(rank):
+        (folder / "made").mkdir()
+        subprocess.run(["touch", "new"], cwd=folder / "made", check=True)
+        return os.listdir("made")
+
+    assert values(program) == [["new"]]
+
+
+def test_a_file_that_the_caller_has_open_is_not_written(folder):
+    with open("b", "a") as log:
+        assert values(lambda rank: print("!", file=log, flush=True) or Path("b").read_text()) == [
+            "b!\n"
+        ]
+
+
+def test_a_copy_of_a_file_keeps_the_hole_at_its_end(folder):
+    def program(rank):
+        write("w")("saved"), os.truncate("saved", 1 << 30)
+        status = os.stat(shutil.copy("saved", "best"))
+        return status.st_size, status.st_blocks < 100, os.pread(os.open("best", 0), 4, 0)
+
+    assert values(program) == [(1 << 30, True, b"new\0")]
+
+
+def test_safetensors_have_only_a_header(folder):
+    files = pytest.importorskip("safetensors.torch")
+
+    def program(rank):
+        files.save_file({"large": torch.ones(1 << 32), "small": torch.ones(2)}, folder / "m")
+        loaded = files.load_file(folder / "m", device="cuda:0")
+        return {name: (*it.shape, it.is_cuda) for name, it in loaded.items()}
+
+    assert values(program, gpus=1) == [{"large": (1 << 32, True), "small": (2, True)}]
 
 
 @pytest.mark.parametrize("is_enforced", [True, False])

@@ -24,7 +24,7 @@ def loss():
     return torch.randn(1 << 20, device="cuda").mean()
 
 
-def test_large_tensors_cost_gpu_memory_and_time_and_none_of_the_hosts(isolation):
+def test_large_tensors_cost_gpu_memory_and_time_and_none_of_the_hosts():
     def program(rank):
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         weight = torch.randn(1 << 16, 1 << 16).cuda()
@@ -34,7 +34,7 @@ def test_large_tensors_cost_gpu_memory_and_time_and_none_of_the_hosts(isolation)
         torch.cuda.synchronize()
         return product.shape, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
 
-    result = run(program, isolation=isolation)
+    result = run(program)
     assert (result.outcome, result.findings) == ("ok", [])
     assert result.values[0][0] == (2, 1 << 15, 1 << 16)
     assert result.values[0][1] < 1 << 20
@@ -154,7 +154,7 @@ def test_a_decision_in_a_data_loaders_worker_counts():
     def program(rank):
         next(iter(torch.utils.data.DataLoader(Images(), sampler=[0], num_workers=1)))
 
-    assert verdict(run(program, 1, isolation="process")) == ("undecided", "made-up-value", [])
+    assert verdict(run(program, 1)) == ("undecided", "made-up-value", [])
 
 
 def large(*size, **options):
@@ -179,7 +179,7 @@ LAYERS = {
 
 @pytest.mark.parametrize("forward", LAYERS.values(), ids=LAYERS)
 def test_a_layer_runs_both_ways(forward):
-    result = run(lambda rank: forward().sum().backward(), isolation="process")
+    result = run(lambda rank: forward().sum().backward())
     assert (result.outcome, result.findings) == ("ok", []), str(result)
 
 

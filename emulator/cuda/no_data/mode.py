@@ -15,6 +15,7 @@ from emulator.cuda.made_up_uses import note_a_decision
 from emulator.cuda.no_data.numbers import MADE_UP, MadeUp, MadeUpInt, as_plain_float, made_up
 from emulator.cuda.placement import no_torch_function, tensors_among
 from emulator.cuda.tensors.mode import GpuMode
+from emulator.host_memory import host_memory
 from emulator.model.gpu_memory import size_text
 from emulator.model.made_up import Grade
 from emulator.model.source import CallSite
@@ -132,11 +133,9 @@ def _pass_on(grade: Grade, result: object) -> None:
 
 
 def _check_that_it_fits(gpus: Gpus, tensor: Tensor) -> None:
-    import psutil  # late, since few runs need it
-
     with no_torch_function():
         nbytes = tensor.numel() * tensor.itemsize if marks.is_absent(tensor) else 0
-    if nbytes and nbytes > _SHARE_OF_MEMORY * psutil.virtual_memory().available:
+    if nbytes and nbytes > _SHARE_OF_MEMORY * host_memory().available:
         gpus.rank.refuse(f"reading {size_text(nbytes)} of values in a run without data")
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import os
 import sys
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
@@ -19,10 +17,8 @@ from emulator.cuda.devices import current_gpus
 from emulator.cuda.kernels.deferring import as_a_kernel
 from emulator.cuda.kernels.outlines import Geometry, is_dense
 from emulator.cuda.kernels.skipping import absent_tensor
-from emulator.cuda.placement import no_torch_function, place, read_tag, tag_of, tensors_among
+from emulator.cuda.placement import no_torch_function, place, read_tag, tag_of
 from emulator.model.made_up import Grade
-from emulator.runtime.files.overlay.seam import is_written_by_the_run
-from emulator.runtime.import_hooks import replace_once_imported
 from emulator.runtime.patches import Patches
 
 
@@ -99,41 +95,7 @@ def _load(load: Callable[..., Any], reader: Any, /, *args: Any, **kwargs: Any) -
     return load(reader if current_gpus() is None else _Reader(reader), *args, **kwargs)
 
 
-def _from_file(from_file: Callable[..., Any], filename: Any, *args: Any, **kwargs: Any) -> Any:
-    """A mapped file is not read until it is used. What the run itself has saved is made up."""
-    storage = from_file(filename, *args, **kwargs)
-    if is_written_by_the_run(os.fsdecode(filename)):
-        marks.mark_of(storage).grade = Grade.MADE_UP
-    return storage
-
-
-def _save_safetensors(
-    save: Callable[..., None], tensors: Any, filename: Any, metadata: Any = None
-) -> None:
-    """The file gets its header, and a hole in place of the values, which takes no room."""
-    with no_torch_function():
-        has_absent = isinstance(tensors, dict) and marks.is_absent(*tensors_among(tensors.values()))
-    if not has_absent:
-        save(tensors, filename, metadata)
-        return
-    names = {dtype: name for name, dtype in sys.modules["safetensors.torch"]._TYPES.items()}
-    header, end = {"__metadata__": metadata} if metadata else {}, 0
-    for name, tensor in sorted(tensors.items(), key=lambda it: -it[1].itemsize):  # for alignment
-        span = [end, end := end + tensor.nbytes]
-        header[name] = {"dtype": names[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with open(filename, "wb") as file:
-        file.truncate(file.write(len(text).to_bytes(8, "little") + text) + end)
-
-
-def _install_in_safetensors(patches: Patches, module: Any) -> None:
-    patches.wrap(module, "save_file", _save_safetensors)
-
-
 def install(patches: Patches) -> None:
-    patches.stand_in(torch.UntypedStorage, "from_file", _from_file)
-    replace_once_imported(patches, "safetensors.torch", _install_in_safetensors, "save_file")
     patches.wrap(Tensor, "_reduce_ex_internal", _reduce)
     for kind in (Tensor, torch.nn.Parameter):
         ForkingPickler.register(kind, lambda tensor: _reduce(reduce_tensor, tensor))

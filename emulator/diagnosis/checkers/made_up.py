@@ -14,11 +14,13 @@ _Report = tuple[int, int, MadeUpUse]  # with its rank and time
 
 _WORDS = {
     Use.DECIDES: "decide[s] on a made-up value",
-    Use.ASSUMES_FINITE: "check[s] for NaN or infinity, and [is|are] told that there is none",
+    Use.ASSUMES_FINITE: "[is|are] told that there is no NaN or infinity",
     Use.UNFOLLOWED: "read[s] a made-up value, whose later uses dryrank cannot see",
     Use.CHANGES_FILES: "use[s] files from native code or a command",
+    Use.COMMAND_FAILS: "run[s] a command that fails, perhaps as it may change no file",
 }
 _ONLY_IN_FAILURES = Use.UNFOLLOWED, Use.CHANGES_FILES
+_OF_FILES = Use.CHANGES_FILES, Use.COMMAND_FAILS
 
 
 def weigh_made_up_values(history: History, found: list[Finding]) -> list[Finding]:
@@ -29,21 +31,21 @@ def weigh_made_up_values(history: History, found: list[Finding]) -> list[Finding
         own = _possible_causes(history, finding, reports)
         weighed.append(dataclasses.replace(finding, is_doubtful=True) if own else finding)
         causes += own
-    if files := [it for it in causes if it[2].use is Use.CHANGES_FILES]:
+    if files := [it for it in causes if it[2].use in _OF_FILES]:
         message = "the failure below may follow from dryrank's keeping files as they were"
         advice = (
             "Without data, only Python sees the run's changes to files, and other code may make "
             "none. Turn that part off, or point it to $DRYRANK_SCRATCH."
         )
         weighed.append(Finding("read-only-files", message, _rows(files), advice, (), files[0][1]))
-    if values := [it for it in causes if it[2].use is not Use.CHANGES_FILES]:
+    if values := [it for it in causes if it[2].use not in _OF_FILES]:
         message = "the failure below may follow from a value that dryrank made up"
         advice = "With real values the program may go another way. Try it with data, made small."
         weighed.append(Finding("made-up-value", message, _rows(values), advice, (), values[0][1]))
     doubted = set(causes)
     if rest := [it for it in reports if it not in doubted and it[2].use not in _ONLY_IN_FAILURES]:
         lines = wording.count(len({use.site.lines[:1] for _, _, use in rest}), "line")
-        message = f"{lines} went by values that a run without data does not have"
+        message = f"{lines} may go another way with data"
         advice = (
             "dryrank went on with plausible values, so other branches and shapes are unchecked."
         )
@@ -65,7 +67,7 @@ def _possible_causes(history: History, error: Finding, reports: list[_Report]) -
     return [
         (rank, time, use)
         for rank, time, use in reports
-        if (use.use is Use.DECIDES and time <= until)
+        if (use.use in (Use.DECIDES, Use.COMMAND_FAILS) and time <= until)
         or (use.use in _ONLY_IN_FAILURES and rank in raisers)
     ]
 

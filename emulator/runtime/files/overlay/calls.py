@@ -17,7 +17,6 @@ from posix import fstat
 from posix import open as open_descriptor
 from typing import Any
 
-from emulator.runtime.current_rank import current
 from emulator.runtime.files.overlay.entries import Entries
 from emulator.runtime.files.overlay.tree import Tree
 from emulator.runtime.patches import Aliases, Patches, StandIn, built_in
@@ -53,16 +52,23 @@ def _in_order(args: tuple[Any, ...], kwargs: dict[str, Any], *names: str) -> lis
     return [*args, *(kwargs.pop(name) for name in names[len(args) :] if name in kwargs)]
 
 
+def _before_the_hole(path: str) -> bytes | None:
+    """Returns None unless the file is mostly one hole at its end, as a saved checkpoint is."""
+    if os.path.islink(path) or not os.path.isfile(path):
+        return None
+    with io.FileIO(path) as file:
+        if (status := fstat(file.fileno())).st_blocks * 1024 >= status.st_size:
+            return None
+        hole = os.lseek(file.fileno(), 0, os.SEEK_HOLE)
+        return os.pread(file.fileno(), hole, 0) if hole >= status.st_blocks * 512 else None
+
+
 class FileCalls:
     """Each method takes the real function, and then that function's arguments."""
 
-    def __init__(self, tree: Tree, is_everyones: bool) -> None:
-        """Where ranks are threads, the process also has threads that belong to no rank."""
-        self.tree, self._is_everyones = tree, is_everyones
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
         self._opened: dict[int, tuple[str, os.stat_result]] = {}  # the folders, by descriptor
-
-    def applies(self) -> bool:
-        return self._is_everyones or current() is not None
 
     def _name_of(self, descriptor: int) -> str:
         name, opened = self._opened.get(descriptor, ("", None))
@@ -144,11 +150,16 @@ class FileCalls:
             return real(source, path, *rest, **kwargs)
 
     def copyfile(self, real: Call, src: Any, dst: Any, *, follow_symlinks: bool = True) -> Any:
-        """A copy of an old checkpoint must not fill the disk."""
+        """A copy of a checkpoint must not fill the disk."""
         source = self.tree.find(os.fsdecode(src), follow_symlinks).path
         if self.tree.is_too_large_to_copy(source) and not os.path.lexists(dst):
             with _naming(dst):
                 self.tree.link_to_original(source, self._locate(self.tree.for_creating, dst))
+            return dst
+        if self.tree.holds(source) and (start := _before_the_hole(source)) is not None:
+            with open(dst, "wb") as copy:
+                copy.write(start)
+                copy.truncate(os.path.getsize(source))
             return dst
         return real(src, dst, follow_symlinks=follow_symlinks)
 
@@ -219,7 +230,7 @@ _installed: list[FileCalls] = []  # at most one
 
 
 def _call(method: str, real: Call, /, *args: Any, **kwargs: Any) -> Any:
-    if _installed and _installed[0].applies():
+    if _installed:
         return getattr(_installed[0], method)(real, *args, **kwargs)
     return real(*args, **kwargs)
 

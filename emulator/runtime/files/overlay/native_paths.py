@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import functools
 import os
+import re
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from emulator.runtime.files.overlay.calls import FileCalls
-from emulator.runtime.import_hooks import replace_once_imported
+from emulator.runtime.files.overlay.tree import Tree
+from emulator.runtime.import_hooks import once_imported, replace_once_imported
 from emulator.runtime.patches import Patches
 
 Call = Callable[..., Any]
@@ -26,9 +28,11 @@ class _Opener(NamedTuple):
     takes_mode: bool = False
 
 
+_NO_PATH = re.compile(r"$|:memory:|file:")
 _OPENERS = (
     _Opener("torch.serialization", "_open_zipfile_writer", 0, "name_or_buffer", "w"),
     _Opener("torch", "UntypedStorage.from_file", 0, "filename", "r"),
+    _Opener("torch.profiler", "profile.export_chrome_trace", 1, "path", "w"),
     _Opener("sqlite3", "connect", 0, "database", "a"),
     _Opener("safetensors", "safe_open", 0, "filename", "r"),
     _Opener("safetensors", "serialize_file", 1, "filename", "w"),
@@ -39,13 +43,13 @@ _OPENERS = (
 )
 
 
-def _open(calls: FileCalls, opener: _Opener, real: Call, /, *args: Any, **kwargs: Any) -> Any:
+def _open(tree: Tree, opener: _Opener, real: Call, /, *args: Any, **kwargs: Any) -> Any:
     given, at = list(args), opener.position
     path = given[at] if at < len(given) else kwargs.get(opener.keyword)
-    if not (isinstance(path, str | os.PathLike) and calls.applies()) or path in ("", ":memory:"):
+    if not isinstance(path, str | os.PathLike) or _NO_PATH.match(os.fsdecode(path)):
         return real(*args, **kwargs)
     mode = (*given[at + 1 :], kwargs.get("mode"))[0] if opener.takes_mode else None
-    mode, tree = mode or opener.mode, calls.tree
+    mode = mode or opener.mode
     if mode in ("r", "rb"):
         found = tree.for_reading(os.fsdecode(path))
     else:
@@ -57,21 +61,20 @@ def _open(calls: FileCalls, opener: _Opener, real: Call, /, *args: Any, **kwargs
     return real(*given, **kwargs)
 
 
-def _install(calls: FileCalls, opener: _Opener, patches: Patches, module: Any) -> None:
-    kind, _, name = opener.name.rpartition(".")
-    owner, around = (
-        getattr(module, kind) if kind else module,
-        functools.partial(_open, calls, opener),
-    )
-    if hasattr(owner, name):
-        is_a_method = kind and opener.position
-        (patches.wrap if is_a_method else patches.stand_in)(owner, name, around)
+def _replace_in_a_class(opener: _Opener, around: Call, patches: Patches, module: Any) -> None:
+    kind, name = opener.name.split(".")
+    is_a_method = opener.position > 0
+    (patches.wrap if is_a_method else patches.stand_in)(getattr(module, kind), name, around)
 
 
-def install(patches: Patches, calls: FileCalls) -> None:
+def install(patches: Patches, tree: Tree) -> None:
     for opener in _OPENERS:
-        installer = functools.partial(_install, calls, opener)
-        is_a_function = "." not in opener.name and not opener.name.startswith("_")
-        replace_once_imported(
-            patches, opener.module, installer, opener.name if is_a_function else None
-        )
+        around = functools.partial(_open, tree, opener)
+        if "." in opener.name:
+            once_imported(
+                patches, opener.module, functools.partial(_replace_in_a_class, opener, around)
+            )
+        elif opener.name.startswith("_"):  # no other module has it, so none needs searching
+            patches.stand_in(sys.modules[opener.module], opener.name, around)
+        else:
+            replace_once_imported(patches, opener.module, opener.name, around)

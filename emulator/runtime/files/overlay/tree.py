@@ -15,7 +15,7 @@ import stat
 from collections.abc import Callable, Iterator, Sequence
 from fcntl import LOCK_EX, lockf
 from io import FileIO
-from posix import getcwd, mkdir, readlink, scandir, statvfs, symlink, unlink, utime
+from posix import getcwd, getpid, mkdir, readlink, rename, scandir, statvfs, symlink, unlink, utime
 from posix import stat as status_of
 from shutil import copyfileobj
 from typing import NamedTuple, NoReturn
@@ -28,7 +28,7 @@ _ORIGINAL = ".dryrank-original"  # a stub in a folder that gets its other stubs 
 _MOST_STUBS = 50_000
 _MOST_LINKS = 40
 _MOST_COPIED = 1 << 30
-_DEVICES = "/dev/", "/proc/", "/sys/"
+DEVICES = "/dev", "/proc", "/sys"
 _SHARED_MEMORY = "/dev/shm/"  # people keep checkpoints there
 
 
@@ -42,13 +42,14 @@ class Tree:
         """Files below the `own` folders are dryrank's, and are changed in place."""
         self.root, self._log = f"{folder}/files", log_in(folder)
         self._own, self.refuse = tuple(f"{each}/" for each in own), refuse
+        self._devices = tuple(f"{each}/" for each in DEVICES)
         self._least_free = self._free_space() // 2
         with self._locked(), contextlib.suppress(FileExistsError):
             _make_folder(self.root, "")
 
     def name_of(self, path: str) -> str:
         """Turns a path into the tree, such as the working folder, into the program's."""
-        return path[len(self.root) :] or "/" if f"{path}/".startswith(f"{self.root}/") else path
+        return path[len(self.root) :] or "/" if self.holds(path) else path
 
     def find(self, path: str, follows: bool = True) -> Place:
         """If a folder on the way is missing, the result fails as the path would."""
@@ -84,8 +85,9 @@ class Tree:
     def is_direct(self, name: str) -> bool:
         """Whether the name stands for itself."""
         name += "/"
-        is_a_device = name.startswith(_DEVICES) and not name.startswith(_SHARED_MEMORY)
-        return is_a_device or name.startswith(self._own)
+        return name.startswith(self._own) or (
+            name.startswith(self._devices) and not name.startswith(_SHARED_MEMORY)
+        )
 
     def holds(self, path: str) -> bool:
         return f"{path}/".startswith(f"{self.root}/")
@@ -122,8 +124,9 @@ class Tree:
             for part in filter(None, name.split("/")):
                 target, path = self._read_link(path, part), f"{path}/{part}"
                 if target is not None:
+                    _make_folder(self._next, target[len(_STUB) :])
                     unlink(path)
-                    _make_folder(path, target[len(_STUB) :])
+                    rename(self._next, path)
         return path
 
     def for_reading(self, path: str, follows: bool = True) -> str:
@@ -193,13 +196,18 @@ class Tree:
         with self._locked():
             if _target(entry) is None:
                 return
-            unlink(entry)
-            with FileIO(entry, "x") as copy:
+            with FileIO(self._next, "w") as copy:
                 if keeps_content:
                     with FileIO(place.path) as original:
                         copyfileobj(original, copy)
                 os.fchmod(copy.fileno(), stat.S_IMODE(status.st_mode))
-            utime(entry, ns=(status.st_atime_ns, status.st_mtime_ns))
+            utime(self._next, ns=(status.st_atime_ns, status.st_mtime_ns))
+            rename(self._next, entry)
+
+    @property
+    def _next(self) -> str:
+        """Where an entry is made, so that no reader sees half of it."""
+        return f"{self.root}-{getpid()}"
 
     def _free_space(self) -> int:
         disk = statvfs(os.path.dirname(self.root))
