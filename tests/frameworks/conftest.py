@@ -14,6 +14,7 @@ def offline(caches):
     with pytest.MonkeyPatch.context() as patch:
         for variable in OFFLINE:
             patch.setenv(variable, "1")
+        patch.setenv("USE_HUB_KERNELS", "0")
         for variable in ("HF_HOME", "TRITON_CACHE_DIR"):
             patch.setenv(variable, str(caches))
         yield

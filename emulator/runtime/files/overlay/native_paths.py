@@ -31,6 +31,7 @@ class _Opener(NamedTuple):
 _NO_PATH = re.compile(r"$|:memory:|file:")
 _OPENERS = (
     _Opener("torch.serialization", "_open_zipfile_writer", 0, "name_or_buffer", "w"),
+    _Opener("torch", "PyTorchFileReader", 0, "file_name", "r"),
     _Opener("torch", "UntypedStorage.from_file", 0, "filename", "r"),
     _Opener("torch.profiler", "profile.export_chrome_trace", 1, "path", "w"),
     _Opener("sqlite3", "connect", 0, "database", "a"),
@@ -74,7 +75,7 @@ def install(patches: Patches, tree: Tree) -> None:
             once_imported(
                 patches, opener.module, functools.partial(_replace_in_a_class, opener, around)
             )
-        elif opener.name.startswith("_"):  # no other module has it, so none needs searching
+        elif opener.module.startswith("torch"):  # no other module has it, so none needs searching
             patches.stand_in(sys.modules[opener.module], opener.name, around)
         else:
             replace_once_imported(patches, opener.module, opener.name, around)
