@@ -70,7 +70,18 @@ def _in_brackets(label: str) -> str:
 
 
 def _kind_of_group(dimension: str | None) -> str:
+    if _names_a_group(dimension):
+        return str(dimension)
     return f"{dimension} group" if dimension else "group"
+
+
+def _own_groups(dimension: str | None) -> str:
+    return f"their {_kind_of_group(dimension)}{'' if _names_a_group(dimension) else 's'}"
+
+
+def _names_a_group(dimension: str | None) -> bool:
+    """Whether the name needs no noun after it, like Megatron's TENSOR_MODEL_PARALLEL_GROUP."""
+    return "group" in re.split("[^a-z]", (dimension or "").lower())
 
 
 @functools.lru_cache(maxsize=16)
@@ -207,7 +218,7 @@ def activity(wait: RankWait, groups: int = 0) -> str:
     if isinstance(subject, Call):
         where = "" if subject.group.is_default else f" on {group(subject.group)}"
         if groups > 1:
-            where = f" on their {_kind_of_group(subject.group.dimension)}s"
+            where = f" on {_own_groups(subject.group.dimension)}"
         return f"wait[s] in {operation(subject, groups > 0, where)}"
     if isinstance(subject, GroupJoin) and groups > 1:
         return f"wait[s] {_in_many_groups(wait, subject)}{called_by(wait.site)}"
@@ -220,10 +231,10 @@ def activity(wait: RankWait, groups: int = 0) -> str:
 
 def _in_many_groups(wait: RankWait, subject: Call | GroupJoin) -> str:
     if isinstance(subject, Call):
-        return f"in {name(subject)} on their {_kind_of_group(subject.group.dimension)}s"
+        return f"in {name(subject)} on {_own_groups(subject.group.dimension)}"
     api = wait.site.api or ""
     is_message = KIND_OF_FUNCTION.get(api) in POINT_TO_POINT
-    whom = "with their peers" if is_message else f"their {_kind_of_group(subject.dimension)}s"
+    whom = "with their peers" if is_message else _own_groups(subject.dimension)
     return f"in {api or 'a first call'}, to connect {whom}"
 
 

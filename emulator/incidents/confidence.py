@@ -33,6 +33,10 @@ _REASON_BY_CODE = {
     "link-down": (LOW, "dumps of a job that is still running can look the same"),
     "split-mismatch": (HIGH, "the dumps record each rank's totals"),
 }
+_OVERTAKEN = (
+    "the calls show who fell behind, but not why, and the dumps of a running job that were taken "
+    "at different moments can look the same"
+)
 _QUEUED = "a later call is taken to queue behind those, as an asynchronous one need not"
 _NO_COMPLETIONS = (
     "Gloo records no sends and receives, and an operation that failed as if it had ended well"
@@ -64,10 +68,17 @@ def _reasons_for(cause: Finding, imported: ImportedJob) -> Iterator[_Reason]:
     if cause.verdict is Verdict.MISMATCH:
         yield _REASON_BY_CODE.get(cause.code, (HIGH, "the dumps record the calls that differ"))
         return
-    yield _REASON_BY_CODE.get(cause.code, (LOW, "no rule explains these dumps"))
+    if cause.code == "stalled" and imported.progress.overtaken:
+        yield MEDIUM, _OVERTAKEN
+    else:
+        yield _REASON_BY_CODE.get(cause.code, (LOW, "no rule explains these dumps"))
     if cause.code == "deadlock" and _awaits_a_queued_call(imported):
         yield MEDIUM, _QUEUED
     oldest = [queue[0] for queue in imported.progress.pending.values()]
+    messages = (entry for entry in oldest if entry.operation.is_message)
+    is_a_guess = any(it.dump.lists_only_pending and not it.dump.is_whole for it in messages)
+    if cause.code in ("deadlock", "link-down") and is_a_guess:
+        yield LOW, "the dumps list only pending calls, so a peer may have finished such a message"
     idle = [entry.rank for entry in oldest if not entry.dump.has_a_kernel_running]
     if cause.code == "link-down" and 0 < len(idle) < len(oldest):
         ranks = wording.ranks(idle)
@@ -121,6 +132,9 @@ def _reasons_from_missing_data(imported: ImportedJob, cause: Finding | None) -> 
     if any(pg.is_guessed for pg in job.pgs):
         text = "this old format numbers collectives differently on each rank, and the start is lost"
         yield LOW, text
+    dumps = (dump for of_rank in imported.dump_set.dumps.values() for dump in of_rank)
+    if any(dump.unconfirmed and not dump.is_whole for dump in dumps):
+        yield limit, "the last batches of messages are taken to have ended, which is not recorded"
     if job.ignored:
         names = ", ".join(wording.shortened(list(map(repr, job.ignored))))
         yield MEDIUM, f"some entries could not be placed, of the groups {names}"

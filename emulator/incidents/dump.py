@@ -87,6 +87,10 @@ class Dump:
     taken: int = 0  # when the dump was written, if an entry reveals that
     # Groups in which messages consumed sequence numbers, so that the numbers differ between ranks.
     misnumbered: set[Membership] = field(default_factory=set)
+    lists_only_pending: bool = False  # it could show calls as completed, but shows none
+    last_completed: dict[str, int] = field(default_factory=dict)  # `pg_status`, by group name
+    groups_with_messages: set[str] = field(default_factory=set)  # by name, listed or not
+    unconfirmed: set[int] = field(default_factory=set)  # rows that are only assumed to have ended
 
     def __len__(self) -> int:
         return len(self.operations)

@@ -1,7 +1,8 @@
 """How far each rank had got: what it was waiting in, and whether the job stood still at all.
 
 Few dumps say when they were taken. Ranks with pending entries count as stuck, unless those entries
-had only just been posted, or one dump shows as completed what another shows as pending.
+had only just been posted, or one dump shows as completed what another has yet to post. A rank that
+shows as pending what others have completed has stopped, if the rest of the job stands still.
 """
 
 from __future__ import annotations
@@ -21,11 +22,13 @@ from emulator.incidents.process_groups import (
     RecordedGroup,
     RecordedJob,
 )
+from emulator.incidents.unlisted import UnlistedCalls
 from emulator.model.operations import OPERATIONS, OpKind
 from emulator.model.units import SECOND
 
 _MOST_PENDING = 256  # for each EntryLog. Later entries only queue behind these
 _JUST_POSTED = 10 * SECOND
+_MOST_BUFFERED = 8  # how many collectives with a root NCCL lets a rank finish ahead of its peers
 
 
 class LateArrival(NamedTuple):
@@ -40,6 +43,7 @@ class JobProgress:
     def __init__(self, dump_set: DumpSet, job: RecordedJob, mismatched: set[CollectiveId]) -> None:
         self._dump_set, self._job, self._mismatched = dump_set, job, mismatched
         self.messages = MessageMatcher(job.pgs)
+        self.unlisted = UnlistedCalls(dump_set, job)
         self.outdated: set[int] = set()  # ranks whose dumps are much older than the others
         self.behind: set[int] = set(self.messages.behind)  # ranks whose dumps are slightly older
         self.unretired: set[int] = set()  # on Gloo, ranks in a collective that all have joined
@@ -48,6 +52,7 @@ class JobProgress:
         self._done = {pg: self._last_done(pg) for pg in job.pgs}
         for pg in job.pgs:
             self._find_stale_dumps(pg)
+            self.behind.update(self._far_behind(pg))
         self.behind -= self.outdated
         self._reached.clear()  # to be recomputed without the outdated ranks
         fileless = set(range(job.world)) - dump_set.dumps.keys() - dump_set.damaged
@@ -66,9 +71,46 @@ class JobProgress:
         self.is_overdue = any(0 < entry.operation.timeout < now - entry.posted for entry in oldest)
         # A dump taken just after a call suggests a running job. But one such dump may come from a
         # rank that was failing, so half must be like that, and no rank's file may be missing.
-        fresh = sum(0 < entry.dump.taken < entry.posted + _JUST_POSTED for entry in oldest)
+        fresh = sum(map(self._has_just_moved, oldest))
         is_in_flight = 0 < len(oldest) <= 2 * fresh and not self.missing
-        self.was_moving = bool(self.behind or self.lagging or is_in_flight) and not self.is_overdue
+        # A dump with the watchdog's status would be fresh if its rank were running. One that lists
+        # only pending calls was made to explain a hang.
+        is_at_rest = all(it.dump.last_completed or it.dump.lists_only_pending for it in oldest)
+        has_moved = self.behind or is_in_flight or (self.lagging and not is_at_rest)
+        self.was_moving = bool(has_moved) and not self.is_overdue
+        # For each rank that has stopped, its first pending collective that others have finished.
+        self.overtaken = self._find_overtaken() if is_at_rest and not self.was_moving else {}
+        for rank in self.overtaken:
+            del self.pending[rank]
+
+    def _has_just_moved(self, oldest: DumpEntry) -> bool:
+        is_unwatched = oldest.rank in self.unlisted.ahead_of_the_watchdog
+        return is_unwatched or 0 < oldest.dump.taken < oldest.posted + _JUST_POSTED
+
+    def _find_overtaken(self) -> dict[int, DumpEntry]:
+        """After an error on its GPU, a rank sees no call end, though its peers still see some."""
+        lags = {
+            rank: lag
+            for rank, queue in self.pending.items()
+            if (
+                lag := [
+                    it for it in queue if not it.operation.is_message and self._is_overtaken(it)
+                ]
+            )
+        }
+        # A rank that fails during a collective can leave a healthy member in it, but in no more.
+        failed = self.missing | {rank for rank, lag in lags.items() if len(lag) > 1}
+        found = {
+            rank: lag[0]
+            for rank, lag in lags.items()
+            if rank in failed or failed.isdisjoint(lag[0].pg.members)
+        }
+        in_use = {it.pg for rank in self.pending.keys() - found.keys() for it in self.pending[rank]}
+        is_awaited = any(not found.keys().isdisjoint(pg.members) for pg in in_use)
+        return found if is_awaited else {}
+
+    def _is_overtaken(self, entry: DumpEntry) -> bool:
+        return not _has_root(entry) and self._is_done_elsewhere(entry)
 
     def has_a_dump(self, rank: int, pg: RecordedGroup) -> bool:
         """Whether the rank has a current dump of the group's backend. An empty dump fits any."""
@@ -76,7 +118,7 @@ class JobProgress:
         return any(dump.backend in (pg.membership.backend, "") for dump in dumps)
 
     def idle(self, pg: RecordedGroup) -> list[int]:
-        """Returns the members that have no pending entry."""
+        """Returns the members that have no pending entry, or have been overtaken."""
         ranks = (rank for rank in pg.members if rank not in self.pending)
         return [rank for rank in ranks if self.has_a_dump(rank, pg) and rank not in self.behind]
 
@@ -88,13 +130,16 @@ class JobProgress:
         stopped: dict[RecordedGroup, set[int]] = {}
         for pg in {entry.pg for queue in self.pending.values() for entry in queue}:
             stopped[pg] = {*self.idle(pg), *self.missing.intersection(pg.members)}
-            seqs = (_last_seq(pg, rank) for rank in stopped[pg])
+            seqs = (
+                0 if rank in self.overtaken else self._last_seq(pg, rank) for rank in stopped[pg]
+            )
             reached[pg] = min(seqs, default=float("inf"))
 
         def needs_a_stopped_rank(entry: DumpEntry) -> bool:
             if not entry.operation.is_message:
                 return entry.seq > reached[entry.pg]
-            return entry.peer in stopped[entry.pg] and self.messages.partner(entry) is None
+            is_unanswered = entry.peer in self.overtaken or self.messages.partner(entry) is None
+            return entry.peer in stopped[entry.pg] and is_unanswered
 
         return {
             rank: next(filter(needs_a_stopped_rank, queue), None) or self._oldest_blocker(queue)
@@ -124,16 +169,14 @@ class JobProgress:
         is_sure = pg.traits.records_completion
         reached = 0 if is_sure else self._reached_by_all(pg)
         for entry in pg.entries(log, reversed(log.rows)):
-            # With a root, some members can finish before all have joined.
-            has_root = OPERATIONS[entry.operation.signature.kind].root is not None
-            is_over = entry.ended != PENDING and not has_root
+            is_over = entry.ended != PENDING and not _has_root(entry)
             if is_over and (is_sure or not self._may_have_failed(entry, log, reached)):
                 yield entry
 
     def _reached_by_all(self, pg: RecordedGroup) -> int:
         if pg not in self._reached:
             ranks = (rank for rank in pg.members if self._has_usable_history(pg, rank))
-            self._reached[pg] = min((_last_seq(pg, rank) for rank in ranks), default=0)
+            self._reached[pg] = min((self._last_seq(pg, rank) for rank in ranks), default=0)
         return self._reached[pg]
 
     def _has_usable_history(self, pg: RecordedGroup, rank: int) -> bool:
@@ -172,16 +215,28 @@ class JobProgress:
         if (done := self._done[pg]) is None or pg.is_guessed:
             return
         for rank in pg.members:
-            if _last_seq(pg, rank) < done.seq and self._has_usable_history(pg, rank):
+            if self._last_seq(pg, rank) < done.seq and self._has_usable_history(pg, rank):
                 latest = max(dump.latest for dump in self._dump_set.dumps[rank])
                 is_old = 0 < done.operation.timeout < done.posted - latest
                 # An empty dump may list only pending entries, or come from a disabled recorder.
                 if any(self._dump_set.dumps[rank]):
                     (self.outdated if is_old else self.behind).add(rank)
 
+    def _far_behind(self, pg: RecordedGroup) -> Iterator[int]:
+        """Yields the ranks that have not even posted what another has finished, though unlisted."""
+        for rank in self.unlisted.finished[pg]:
+            if self._last_seq(pg, rank) + _MOST_BUFFERED < self.unlisted.furthest[pg]:
+                yield rank
+
+    def _last_seq(self, pg: RecordedGroup, rank: int) -> int:
+        listed = pg.collectives[rank].last_seq if rank in pg.collectives else 0
+        return max(listed, self.unlisted.finished[pg].get(rank, 0))
+
     def _is_done_elsewhere(self, entry: DumpEntry) -> bool:
         if entry.operation.is_message:
             return self.messages.is_answered(entry)
+        if entry.seq <= self.unlisted.furthest[entry.pg] and not _has_root(entry):
+            return True
         done = self._done[entry.pg]
         return done is not None and entry.ended == PENDING and entry.seq <= done.seq
 
@@ -240,5 +295,6 @@ def _pending(pg: RecordedGroup, log: EntryLog) -> Iterator[DumpEntry]:
     return pg.entries(log, log.pending_rows()[:_MOST_PENDING])
 
 
-def _last_seq(pg: RecordedGroup, rank: int) -> int:
-    return pg.collectives[rank].last_seq if rank in pg.collectives else 0
+def _has_root(entry: DumpEntry) -> bool:
+    """With a root, some members can finish before all have joined."""
+    return OPERATIONS[entry.operation.signature.kind].root is not None

@@ -6,20 +6,18 @@ import functools
 import operator
 import re
 from array import array
-from collections.abc import Sequence
 from itertools import compress, repeat
 from typing import Any
 
-from emulator.incidents import fields, plain_data
+from emulator.incidents import batches, fields, group_status, plain_data
 from emulator.incidents.dump import DESCRIBING_KEYS, PENDING, Dump, InternTable, Membership
 from emulator.incidents.plain_data import UnreadableDump
-from emulator.incidents.vocabulary import BATCH_API, BATCH_ENDS
 from emulator.model.rank_set import RankSet
-from emulator.model.source import CallSite
 from emulator.model.units import MICROSECOND
 
 MOST_RANKS = 1 << 17
 _LATEST = 2**62
+_HOOKED = "nccl2:"  # how the entries start that torch's FlightRecorderHook writes for NCCL
 
 
 def read_dump(data: bytes, interned: InternTable) -> Dump:
@@ -55,11 +53,34 @@ def read_dump(data: bytes, interned: InternTable) -> Dump:
     distinct = set(operations)
     if len({operation.membership.backend for operation in distinct}) > 1:
         raise UnreadableDump("it mixes Gloo's entries with another backend's")
-    if any(operation.is_message for operation in distinct):
-        dump.misnumbered = _misnumbered(dump)
-    if any(operation.ends_a_batch for operation in distinct):
-        _fold_batches(dump, _numbers(entries, "p2p_seq_id", "seq_id"), interned)
+    dump.lists_only_pending = not only_retires and dump.ended.count(PENDING) == len(dump)
+    groups = {operation.membership for operation in distinct}
+    dump.last_completed = group_status.last_completed(
+        content.get("pg_status"), dump.members, groups
+    )
+    if not only_retires:
+        _read_messages_and_batches(dump, entries, interned)
     return dump
+
+
+def _read_messages_and_batches(
+    dump: Dump, entries: list[dict[str, Any]], interned: InternTable
+) -> None:
+    distinct = set(dump.operations)
+    message_seqs = _numbers(entries, "p2p_seq_id", "seq_id")
+    after_messages = set(compress(dump.operations, message_seqs))
+    dump.groups_with_messages = {operation.membership.name for operation in after_messages}
+    has_closing_entries = any(operation.ends_a_batch for operation in distinct)
+    record_ids = _numbers(entries, "record_id") if dump.lists_only_pending else array("q")
+    if any(operation.is_message for operation in distinct):
+        # A collective that was left out would seem to have given its number to a message.
+        if not record_ids or record_ids[-1] - record_ids[0] < len(record_ids):
+            dump.misnumbered = _misnumbered(dump)
+        if not has_closing_entries:
+            is_hooked = fields.text(entries[0]["profiling_name"]).startswith(_HOOKED)
+            batches.end_retired_messages(dump, _column(entries, "retired"), is_hooked)
+    if has_closing_entries or (dump.lists_only_pending and not dump.unconfirmed):
+        batches.fold_batches(dump, message_seqs, record_ids, interned)
 
 
 def _rows(entries: list[dict[str, Any]], *keys: str) -> list[tuple[Any, ...]]:
@@ -141,58 +162,3 @@ def _misnumbered(dump: Dump) -> set[Membership]:
         elif seq > last.setdefault(group, 0 if dump.is_whole else seq):
             found.add(group)
     return found
-
-
-def _fold_batches(dump: Dump, message_seqs: Sequence[int], interned: InternTable) -> None:
-    """Reduces each batch to one entry for each message, or to one entry for all its collectives.
-
-    NCCL leaves the entries of a batch `scheduled` for ever. A closing entry holds the state.
-    """
-    kept = bytearray(b"\1" * len(dump))
-    for end in [index for index, op in enumerate(dump.operations) if op.ends_a_batch]:
-        parts = _batch_rows(dump, message_seqs, end, kept)
-        if parts and dump.operations[parts[0]].is_message:
-            kept[end] = False
-            for part in parts:
-                dump.ended[part], dump.posted[part] = dump.ended[end], dump.posted[parts[0]]
-                dump.sites[part] = _in_a_batch(dump.sites[part])
-            continue
-        kept[parts.start : end] = bytes(len(parts))
-        if parts.start == 0 and not dump.is_whole:
-            kept[end] = False  # some of its parts may have been overwritten
-        elif parts:
-            _merge_collectives(dump, parts, interned)
-    dump.operations = list(compress(dump.operations, kept))
-    dump.sites = list(compress(dump.sites, kept))
-    dump.seqs, dump.posted, dump.ended = (
-        array("q", compress(column, kept)) for column in (dump.seqs, dump.posted, dump.ended)
-    )
-
-
-def _batch_rows(dump: Dump, message_seqs: Sequence[int], end: int, kept: bytearray) -> range:
-    """Returns the rows before a closing entry that share its group and sequence number."""
-    group, start = dump.operations[end].membership, end
-    are_messages = dump.operations[end - 1].is_message
-    seqs = message_seqs if are_messages else dump.seqs
-    while start and kept[start - 1] and dump.ended[start - 1] == PENDING:
-        part = dump.operations[start - 1]
-        if (part.membership, part.is_message, seqs[start - 1]) != (group, are_messages, seqs[end]):
-            break
-        start -= 1
-    return range(start, end)
-
-
-@functools.lru_cache(maxsize=1024)
-def _in_a_batch(site: CallSite) -> CallSite:
-    return site._replace(api=BATCH_API)
-
-
-def _merge_collectives(dump: Dump, parts: range, interned: InternTable) -> None:
-    first, signatures = dump.operations[parts[0]], [dump.operations[row].signature for row in parts]
-    signature = first.signature._replace(
-        kind=BATCH_ENDS[dump.operations[parts.stop].name] or first.signature.kind,
-        shapes=tuple(shape for part_signature in signatures for shape in part_signature.shapes),
-        nbytes=sum(part_signature.nbytes for part_signature in signatures),
-    )
-    dump.operations[parts.stop] = interned.intern(first, signature=signature, group_size=None)
-    dump.sites[parts.stop] = dump.sites[parts[0]]

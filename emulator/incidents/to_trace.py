@@ -17,8 +17,10 @@ from emulator.incidents.process_groups import (
     find_groups,
 )
 from emulator.incidents.progress import JobProgress
+from emulator.incidents.unlisted import reopen_unanswered_messages
 from emulator.incidents.vocabulary import BATCH_API, KINDS
 from emulator.model.operations import OPERATIONS, POINT_TO_POINT, OpKind, Shape, Signature
+from emulator.model.recorder_entries import NO_DESCRIPTION
 from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.trace import Trace
@@ -47,10 +49,12 @@ class ImportedJob(NamedTuple):
 
 def import_trace(dump_set: DumpSet) -> ImportedJob:
     job = find_groups(dump_set)
+    reopen_unanswered_messages(dump_set, job)
     mismatches = dict(mismatch for pg in job.pgs for mismatch in _mismatches(pg))
     progress = JobProgress(dump_set, job, {at for at, in_kind in mismatches.items() if in_kind})
     waits = progress.waits()
-    awaited = ((entry.pg, entry.seq) for entry in waits.values() if not entry.operation.is_message)
+    decisive = (*waits.values(), *progress.overtaken.values())
+    awaited = ((entry.pg, entry.seq) for entry in decisive if not entry.operation.is_message)
     kept = [
         *_entries_to_keep(job, {*mismatches, *awaited}),
         *waits.values(),
@@ -68,7 +72,9 @@ def import_trace(dump_set: DumpSet) -> ImportedJob:
     calls = _calls(kept, groups, start)
     for entry, partner in partners.items():
         calls[entry].partner, calls[partner].partner = calls[partner], calls[entry]
-    trace = Trace(job.world, list(groups.values()), list(calls.values()), is_imported=True)
+    implied = _implied_calls(calls, progress) if waits else ()
+    in_order = sorted([*implied, *calls.values()], key=lambda call: call.posted)
+    trace = Trace(job.world, list(groups.values()), in_order, is_imported=True)
     trace.is_real, trace.deterministic, trace.digest = True, False, dump_set.digest
     trace.duration = max((call.ended or call.posted for call in trace.calls), default=0)
     trace.ends = dict.fromkeys(range(job.world), RankEnd(Status.FINISHED, trace.duration))
@@ -144,7 +150,9 @@ def _entries_to_keep(job: RecordedJob, wanted: set[CollectiveId]) -> Iterator[Du
 
 def _group(number: int, pg: RecordedGroup) -> Group:
     name, backend, is_default = pg.membership.name, pg.membership.backend, pg.membership.is_default
-    return Group(number, name, pg.members, is_default, backend, pg.traits, timeout=pg.timeout)
+    description = pg.membership.description
+    dimension = None if is_default or description in ("", NO_DESCRIPTION) else description
+    return Group(number, name, pg.members, is_default, backend, pg.traits, dimension, pg.timeout)
 
 
 def _calls(
@@ -166,6 +174,23 @@ def _calls(
     return calls
 
 
+def _implied_calls(calls: dict[DumpEntry, Call], progress: JobProgress) -> Iterator[Call]:
+    """Yields the calls that ranks have finished without listing them, where others list theirs."""
+    finished, furthest = progress.unlisted.finished, progress.unlisted.furthest
+    listed: dict[CollectiveId, Call] = {}
+    for entry, call in calls.items():
+        if not entry.operation.is_message and entry.seq <= furthest[entry.pg]:
+            listed.setdefault((entry.pg, entry.seq), call)
+    for (pg, seq), like in listed.items():
+        site = CallSite(api=like.site.api)
+        for rank in (rank for rank, last in finished[pg].items() if last >= seq):
+            call = Call(
+                rank, like.group, pg.positions[rank], seq, like.signature, site, like.posted
+            )
+            call.ended = call.posted
+            yield call
+
+
 def _record_hang(
     trace: Trace, progress: JobProgress, awaited: dict[Call, DumpEntry], start: int
 ) -> None:
@@ -180,13 +205,19 @@ def _record_hang(
         last[call.rank] = call
         if call in awaited:
             call.ended = None
+        elif call.ended is None and call.rank in progress.overtaken:
+            call.started = None
         elif call.ended is None and call.rank in waits and call.group.traits.uses_streams:
             call.started = 0 if _is_concurrent(call, waits[call.rank]) else None
     begun = {rank: wait for rank, wait in waits.items() if wait.since <= time}
     snapshot = WaitSnapshot(time, begun)
     trace.failures = [Failure(wait, snapshot, None) for wait in snapshot.waits.values()]
-    idle = {rank for pg in {entry.pg for entry in awaited.values()} for rank in progress.idle(pg)}
-    for rank in sorted(idle):
+    queued = (entry for queue in progress.pending.values() for entry in queue)
+    in_use = {entry.pg for entry in queued if entry.pg.traits.uses_streams}
+    in_use |= {entry.pg for entry in awaited.values()}
+    for rank in sorted(
+        {rank for pg in in_use for rank in progress.idle(pg)}.union(progress.overtaken)
+    ):
         site, since = (last[rank].site, last[rank].posted) if rank in last else (CallSite(), 0)
         if since <= time:
             begun[rank] = waits[rank] = RankWait(rank, NoProgress.SILENT, site, since)

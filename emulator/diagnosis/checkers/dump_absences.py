@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Callable, Collection
 
 from emulator.diagnosis import wording
 from emulator.diagnosis.checkers.absences import AbsenceChecker
 from emulator.diagnosis.checkers.deadlocks import find_deadlock
 from emulator.diagnosis.checkers.mismatches import advice_on_ddp
-from emulator.diagnosis.findings import Blame, Finding, Row, fold, minority, partition
+from emulator.diagnosis.findings import MOST_ALIKE, Blame, Finding, Row, fold, minority, partition
+from emulator.diagnosis.history import History
 from emulator.diagnosis.wait_graph import WaitGraph
+from emulator.model.operations import OPERATIONS, POINT_TO_POINT
 from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call
 from emulator.model.trace.waits import NoProgress, RankWait, Status
@@ -17,6 +20,9 @@ from emulator.model.trace.waits import NoProgress, RankWait, Status
 _STOPPED_ADVICE = (
     "Look at {}: it may be stuck on its GPU, its data or a lock, be in a call that is not "
     "recorded, or have left the loop early."
+)
+_OVERTAKEN_ADVICE = (
+    "Look at the log and the GPU of {}. After a CUDA error, a rank no longer sees its calls end."
 )
 _BRANCH_ADVICE = "Look for a branch or a loop that only some ranks take."
 
@@ -26,9 +32,11 @@ def explain_by_dumps(graph: WaitGraph) -> Finding | None:
     missing = [rank for rank in sinks if graph.history.trace.ends[rank].status is Status.KILLED]
     silent = [rank for rank in sinks if rank in waits and waits[rank].subject is NoProgress.SILENT]
     # A dump can be missing for many reasons, so a few silent ranks outweigh many missing dumps.
-    if missing and not 0 < len(silent) < len(missing):
+    # And no rank falls behind its peers because another has died.
+    has_fallen_behind = any(_overtaken_in(graph.history, rank) for rank in silent)
+    if missing and not (0 < len(silent) < len(missing) or has_fallen_behind):
         advice = "A rank that is killed or frozen writes none. Look at its log and its node."
-        return _absent("died", "left no dump", graph, missing, advice)
+        return _absent("died", "left no dump", graph, missing, advice, silent)
     if silent:
         return _silent(graph, silent)
     if deadlock := find_deadlock(graph):
@@ -42,10 +50,14 @@ def explain_by_dumps(graph: WaitGraph) -> Finding | None:
 
 
 def _first_to_wait(graph: WaitGraph, awaited: Collection[int]) -> list[RankWait]:
-    """Returns the waits in the earliest operation that lacks one of these ranks."""
+    """Returns the waits in the operation that lacks most of these ranks, the earliest of a tie."""
     waits = [graph.waits[rank] for rank in graph.waiting_for(awaited)]
     waits.sort(key=lambda wait: wait.since)
-    return partition(waits, lambda wait: graph.needs[wait.rank].key)[0]
+    operations = partition(waits, lambda wait: graph.needs[wait.rank].key)
+    ranks = set(awaited)
+    return max(
+        operations, key=lambda same: len(ranks.intersection(graph.needs[same[0].rank].absent))
+    )
 
 
 def _while_clause(graph: WaitGraph, waits: list[RankWait], blamed: Collection[int]) -> str:
@@ -59,32 +71,100 @@ def _while_clause(graph: WaitGraph, waits: list[RankWait], blamed: Collection[in
 def _rows(graph: WaitGraph, first: list[RankWait], absent: tuple[Row, ...] = ()) -> tuple[Row, ...]:
     """Returns rows for the first waits, then those for the absent ranks, then the other waits."""
     named = {wait.rank for wait in first}
-    others = (wait for rank, wait in graph.failed.items() if rank not in named)
-    return wording.rows(first) + absent + wording.rows(others)
+    others = [wait for rank, wait in graph.failed.items() if rank not in named]
+    first = sorted(first, key=lambda wait: wait.rank)
+    return wording.rows(first) + absent + wording.rows(others, _describe_briefly(others))
 
 
-def _absent(code: str, what: str, graph: WaitGraph, ranks: list[int], advice: str) -> Finding:
+def _describe_briefly(waits: list[RankWait]) -> Callable[[RankWait, int], str]:
+    """Many ranks that wait in several groups of one name get the name, without the members."""
+    groups = [wait.subject.group for wait in waits if isinstance(wait.subject, Call)]
+    names = Counter(group.dimension for group in set(groups) if group.dimension)
+
+    def describe(wait: RankWait, alike: int) -> str:
+        if isinstance(call := wait.subject, Call) and len(waits) > MOST_ALIKE:
+            namesakes = names[call.group.dimension or ""]
+            alike = max(alike, namesakes if namesakes > 1 else 0)
+        return wording.activity(wait, alike)
+
+    return describe
+
+
+def _absent(
+    code: str,
+    what: str,
+    graph: WaitGraph,
+    ranks: list[int],
+    advice: str,
+    silent: Collection[int] = (),
+) -> Finding:
     first = _first_to_wait(graph, ranks)
     message = f"{wording.with_subject(ranks, what)}, {_while_clause(graph, first, ranks)}"
-    return Finding(code, message, _rows(graph, first), advice, tuple(ranks), graph.time)
+    rows = _rows(graph, first, fold(_last_call(graph.waits[rank]) for rank in silent))
+    return Finding(code, message, rows, advice, tuple(ranks), graph.time)
 
 
 def _silent(graph: WaitGraph, silent: list[int]) -> Finding:
     first = _first_to_wait(graph, silent)
-    blame = Blame(tuple(silent), True)
-    if len(silent) >= len(graph.failed):
+    idle = {rank for rank, wait in graph.waits.items() if wait.subject is NoProgress.SILENT}
+    overtaken = {rank: it for rank in idle if (it := _overtaken_in(graph.history, rank))}
+    if len(silent) >= len(graph.failed) and not overtaken:
         silent = sorted(graph.needs[first[0].rank].absent.keys() & silent)
         blame = minority([[wait.rank for wait in first], silent])
+    else:
+        silent = sorted({*silent, *overtaken, *_needed_later(graph.history, idle)})
+        blame = Blame(tuple(silent), True)
     code, advice = "stalled", _STOPPED_ADVICE.format(wording.ranks(silent[:1]))
     if blame.culprits != tuple(silent):
         call = first[0].subject
         assert isinstance(call, Call)
         branch = advice_on_ddp(call) or _BRANCH_ADVICE
         code, advice = "left-early", branch if blame.is_certain else f"{advice} {branch}"
-    last = fold(_last_call(graph.waits[rank]) for rank in silent)
-    message = f"{wording.ranks(silent)} made no further call {_while_clause(graph, first, silent)}"
+    what = "made no further call"
+    if overtaken:
+        what, advice = "stopped", _OVERTAKEN_ADVICE.format(wording.ranks(overtaken))
+    last = fold(
+        _unfinished_call(graph.history, overtaken[rank])
+        if rank in overtaken
+        else _last_call(graph.waits[rank])
+        for rank in silent
+    )
+    message = f"{wording.ranks(silent)} {what} {_while_clause(graph, first, silent)}"
     rows = _rows(graph, first, last)
     return Finding(code, message + blame.doubt, rows, advice, blame.culprits, graph.time)
+
+
+def _overtaken_in(history: History, rank: int) -> Call | None:
+    """Returns the rank's first unfinished collective that another member has finished."""
+    for call in history.calls[rank]:
+        kind = call.signature.kind
+        needs_all = kind not in POINT_TO_POINT and OPERATIONS[kind].root is None
+        if call.started is None and needs_all and _finished_by(history, call):
+            return call
+    return None
+
+
+def _finished_by(history: History, call: Call) -> list[int]:
+    return [rank for rank, other in history.round_of(call).items() if other.ended is not None]
+
+
+def _needed_later(history: History, idle: set[int]) -> set[int]:
+    """Returns the idle ranks that queued calls will wait for, once the calls ahead have ended."""
+    queued = [call for call in history.trace.calls if call.started is None]
+    messages = (call for call in queued if call.signature.kind in POINT_TO_POINT)
+    found = idle & {call.peer for call in messages if call.partner is None}
+    last = {call.group: call.seq for call in queued if call.signature.kind not in POINT_TO_POINT}
+    for group, seq in last.items():
+        for rank in idle.intersection(group.members):
+            made = (call for call in history.calls[rank] if call.group is group)
+            if all(call.seq < seq or call.signature.kind in POINT_TO_POINT for call in made):
+                found.add(rank)
+    return found
+
+
+def _unfinished_call(history: History, call: Call) -> tuple[int, str, CallSite]:
+    others = wording.with_subject(_finished_by(history, call), "[has|have] finished")
+    return call.rank, f"never saw the end of {wording.place(call)}, which {others}", call.site
 
 
 def _last_call(wait: RankWait) -> tuple[int, str, CallSite]:
