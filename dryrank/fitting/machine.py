@@ -39,6 +39,7 @@ class FittedCluster(NamedTuple):
     keys: ClusterKeys
     errors: list[float]  # relative, one for each operation and size
     held_out: list[float]  # the errors in two-fold cross-validation
+    unpinned: dict[str, str | None]  # as in `fitting.Fit`
     gpu_is_guessed: bool = False
 
     def text(self) -> str:
@@ -86,14 +87,15 @@ def _samples(times: Sequence[MeasuredTime], keys: ClusterKeys) -> list[Sample]:
 def _fit(times: Sequence[MeasuredTime], keys: ClusterKeys, backend: BackendTraits) -> FittedCluster:
     samples = _samples(times, keys)
     start = hardware.SOCKET_TIMING if backend.uses_sockets else cluster.build(keys, 1, 1).timing
-    constants = fitting.fit(start, samples)
+    constants, unpinned = fitting.fit(start, samples)
     held_out = []
     if len(samples) >= _MIN_SAMPLES_TO_HOLD_OUT:
         even, odd = samples[0::2], samples[1::2]
         for seen, unseen in ((even, odd), (odd, even)):
-            held_out += _errors(start, fitting.fit(start, seen), unseen)
+            held_out += _errors(start, fitting.fit(start, seen).constants, unseen)
     fit = {"backend": backend.name} | {k: _with_unit(k, value) for k, value in constants.items()}
-    return FittedCluster(keys | {"fit": fit}, _errors(start, constants, samples), held_out)
+    errors = _errors(start, constants, samples)
+    return FittedCluster(keys | {"fit": fit}, errors, held_out, unpinned)
 
 
 def _errors(start: Timing, constants: dict[str, float], samples: Sequence[Sample]) -> list[float]:

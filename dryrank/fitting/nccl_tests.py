@@ -33,8 +33,10 @@ _SHORTEST, _LONGEST = 0.001, 1e10  # microseconds
 _NUMBER = r"\d{1,15}(?:\.\d*)?(?:e[-+]\d\d)?"
 _TIMINGS = rf"\s+({_NUMBER})\s+({_NUMBER})\s+({_NUMBER})\s+(?:{_NUMBER}|N/A)"
 _ROW_START = r"(?<![\w.,])(\d{1,15})\s+\d{1,15}\s+(?:u?int|b?float|half|double|f8)\w*"
-_ROW = re.compile(
-    rf"{_ROW_START}(?:\s+[a-z]+)?(?:\s+-?\d+)?{_TIMINGS}{_TIMINGS}(?!\S)", re.IGNORECASE
+_PER_ITERATION = rf"(?:\s+(?:{_NUMBER}|N/A|-?nan|inf)){{4}}"  # the statistics that `-I 1` adds
+_LONG_ROW, _ROW = (
+    re.compile(rf"{_ROW_START}(?:\s+[a-z]+)?(?:\s+-?\d+)?{half}{half}(?!\S)", re.IGNORECASE)
+    for half in (_TIMINGS + _PER_ITERATION, _TIMINGS)
 )
 _DEVICE = re.compile(r"\bRank\s+(\d{1,7})\s.*?\bon\s+(\S+)\s+device\s+\d+\s+\[\S*\]\s*(.*)")
 _PROGRAM = re.compile(r"\b([a-z_]{1,20})_perf")
@@ -48,6 +50,7 @@ class _Table:
     hosts: dict[int, str] = field(default_factory=dict)  # by rank
     gpu: str | None = None
     rows: list[tuple[int, list[float]]] = field(default_factory=list)  # with line numbers
+    has_long_rows: bool = False  # half of such a row, if a log line cuts it, looks like a short one
 
 
 def collective_named(name: str) -> str | None:
@@ -71,7 +74,8 @@ def _read_tables(file: str, text: str) -> list[_Table]:
                 cause = f"rank {device[1]} is on two hosts; was nccl-tests built with MPI=1?"
                 raise InputError(f"{file}:{number}: {cause}")
             table.gpu = device[3].strip()
-        elif row := _ROW.search(line):
+        elif row := _LONG_ROW.search(line) or (not table.has_long_rows and _ROW.search(line)):
+            table.has_long_rows = row.re is _LONG_ROW
             table.rows.append((number, list(map(float, row.groups()))))
         elif re.search(rf"{_ROW_START}.*\d,\d", line):
             raise InputError(f"{file}:{number}: a number has a comma; run with LC_ALL=C")

@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from emulator.network import costs
 from emulator.network.hardware import Timing
 from emulator.network.paths import GroupPlacement
-from emulator.network.patterns import Load
+from emulator.network.patterns import Load, Pattern
 
 Name = TypeVar("Name", bound=Hashable)
 
@@ -22,11 +25,27 @@ _REGULARIZATION = 0.02  # keeps a constant near its start if the measurements sa
 _MOST_SWEEPS = 30
 _STEPS = (4, 2, 1.4, 1.15, 1.06, 1.02, 1.007)
 
+_BANDWIDTHS = ("network_bandwidth", "local_bandwidth")
+# Of constants that the samples cannot tell apart, the first is fitted. `launch` precedes the
+# latencies because it enters each operation once, so its error does not grow with the group.
+_CONSTANTS = (*_BANDWIDTHS, "launch", "network_latency", "local_latency")
+_NUDGE = 1.5
+_LEAST_SENSITIVITY = 0.1
+_LEAST_SHARE = 0.75  # of an all-reduce's sensitivity. With less, it would magnify the fit's error
+_LEAST_OWN_EFFECT = 0.5  # the part of a constant's effect that the others must fail to mimic
+_FULL_NODE = GroupPlacement(8, 1, 8, 8, 8)
+
 
 class Sample(NamedTuple):
     placement: GroupPlacement
     load: Load
     time: float
+
+
+class Fit(NamedTuple):
+    constants: dict[str, float]
+    # The other constants, each with a fitted one that the samples cannot tell it from, if any.
+    unpinned: dict[str, str | None]
 
 
 def misfit(pairs: Iterable[tuple[float, float]]) -> float:
@@ -79,7 +98,7 @@ def _bottlenecks(timing: Timing, sample: Sample) -> set[str]:
 
 
 def constants_shown_by(timing: Timing, samples: Sequence[Sample]) -> list[str]:
-    """Returns the fields of `Timing` that these measurements can determine."""
+    """Returns the fields of `Timing` on which these measurements may have something to say."""
     local_sizes = [sample.load.size for sample in samples if sample.placement.nodes == 1]
     across = [sample for sample in samples if sample.placement.nodes > 1]
     across.sort(key=lambda sample: sample.load.size)
@@ -94,10 +113,75 @@ def constants_shown_by(timing: Timing, samples: Sequence[Sample]) -> list[str]:
     return sorted(names)
 
 
-def fit(start: Timing, samples: Sequence[Sample]) -> dict[str, float]:
+def fit(start: Timing, samples: Sequence[Sample]) -> Fit:
+    """Fits the constants that the samples pin down. The others keep their values in `start`."""
+    rough = _best_values(start, samples, constants_shown_by(start, samples))
+    unpinned = _unpinned(start, samples, rough)
+    pinned = {name: value for name, value in rough.items() if name not in unpinned}
+    if len(pinned) < len(rough):
+        # A bandwidth that moved again would only make up for the latency that was put back.
+        partners = {unpinned[name] for name in rough.keys() - pinned.keys()}
+        moving = [name for name in pinned if name not in _BANDWIDTHS or name in partners]
+        settled = {name: value for name, value in pinned.items() if name not in moving}
+        pinned |= _best_values(start.with_fit(settled), samples, moving)
+    return Fit(pinned, unpinned)
+
+
+def _best_values(start: Timing, samples: Sequence[Sample], names: list[str]) -> dict[str, float]:
     def loss(constants: Mapping[str, float], _: str) -> float:
         timing = start.with_fit(constants)
         return misfit((predict(timing, sample), sample.time) for sample in samples)
 
-    names = constants_shown_by(start, samples)
     return descend({name: getattr(start, name) for name in names}, loss)
+
+
+def _unpinned(
+    start: Timing, samples: Sequence[Sample], rough: dict[str, float]
+) -> dict[str, str | None]:
+    """Returns what `Fit.unpinned` holds. `rough` is a fit of all that the samples might show."""
+    # A wild latency would make itself look important, so latencies are judged at their presets.
+    timing = start.with_fit({name: rough[name] for name in _BANDWIDTHS if name in rough})
+    all_reduces = [_as_an_all_reduce(sample) for sample in samples]
+    pinned: dict[str, np.ndarray] = {}
+    found: dict[str, str | None] = {}
+    for name in sorted(_CONSTANTS, key=lambda name: name not in rough):
+        effect = _sensitivity(timing, name, samples)
+        needed = _LEAST_SHARE * _sensitivity(timing, name, all_reduces).max()
+        partner = _stand_in(effect, pinned)
+        # No other constant can make up for a bandwidth that is lower than the one measured.
+        is_raised = name in _BANDWIDTHS and getattr(timing, name) > getattr(start, name)
+        if effect.max() < max(needed, _LEAST_SENSITIVITY):
+            found[name] = None
+        elif name not in rough or (partner and not is_raised):
+            found[name] = partner
+        else:
+            pinned[name] = effect
+    return found
+
+
+def _as_an_all_reduce(sample: Sample) -> Sample:
+    """Training depends most on this operation, and it multiplies a hop's latency many times."""
+    placement = sample.placement
+    if placement.nodes == 1 and placement.ranks < _FULL_NODE.ranks:
+        placement = _FULL_NODE
+    return sample._replace(placement=placement, load=Load(Pattern.ALL_REDUCE, sample.load.size))
+
+
+def _sensitivity(timing: Timing, name: str, samples: Sequence[Sample]) -> np.ndarray:
+    """Returns by how many percent each sample's time changes for one percent of the constant."""
+    low, high = (
+        [predict(replace(timing, **changes), sample) for sample in samples]
+        for changes in ({name: getattr(timing, name) * factor} for factor in (1 / _NUDGE, _NUDGE))
+    )
+    return np.asarray(np.abs(np.log(np.divide(high, low))) / (2 * math.log(_NUDGE)))
+
+
+def _stand_in(effect: np.ndarray, others: dict[str, np.ndarray]) -> str | None:
+    """If the other constants can mimic this effect on the samples, returns the chief of them."""
+    if not others:
+        return None
+    columns = np.column_stack(list(others.values()))
+    weights = np.linalg.lstsq(columns, effect, rcond=None)[0]
+    if np.abs(effect - columns @ weights).max() >= _LEAST_OWN_EFFECT * effect.max():
+        return None
+    return list(others)[int(np.argmax(weights * np.linalg.norm(columns, axis=0)))]

@@ -81,6 +81,8 @@ def with_prefix(text, prefix):
         lambda text: text.replace("      -1", "").replace("      0", "  0e+00"),
         lambda text: text.replace("Group  0 ", "").partition("\n")[2],
         lambda text: text + text,
+        lambda text: text.replace("      0", "      0     1.00     9.00     8.00     1.20"),
+        lambda text: text.replace("      0", "    N/A     1.00     9.00     8.00     1.20"),
     ],
 )
 def test_a_log_reads_the_same_however_it_was_launched_and_printed(respell, command, script):

@@ -6,6 +6,7 @@ import argparse
 import json
 import statistics
 import sys
+from collections.abc import Iterator
 
 from dryrank.cli.outputs import check_output_options
 from dryrank.cli.terminal import ExitStatus, print_err
@@ -22,7 +23,13 @@ from emulator.scenario import cluster
 
 _MAX_LOG_BYTES = 256 << 20
 _POOR_MEDIAN_ERROR = 0.25
-_CONSTANTS = [name for name in cluster.Fit.keys() if name != "backend"]  # noqa: SIM118
+_WHAT_TO_MEASURE = {
+    "network_latency": "all_reduce from 8 bytes up, both on one node and on three or more",
+    "network_bandwidth": "all_reduce or all_to_all up to 1 GiB, on three or more nodes",
+    "launch": "all_reduce from 8 bytes up, on one node",
+    "local_latency": "all_reduce from 8 bytes up, both on two ranks and on a whole node",
+    "local_bandwidth": "all_reduce up to 1 GiB, on one node",
+}
 
 
 def execute(args: argparse.Namespace) -> ExitStatus:
@@ -70,10 +77,21 @@ def _summary(fitted: FittedCluster, output: str | None) -> list[str]:
         lines.append("Those are too few to check the fit on others. Measure more sizes.")
     if statistics.median(fitted.errors) > _POOR_MEDIAN_ERROR:
         lines.append("That is a poor fit. Check that all are of one cluster, and that it was idle.")
-    if missing := [name for name in _CONSTANTS if name not in fitted.keys["fit"]]:
-        lines.append(f"They do not show {', '.join(missing)}; the usual values are kept for those.")
+        if fitted.unpinned:
+            lines.append("Or a preset below does not suit it; name your machine with --cluster.")
+    lines += _unpinned_constants(fitted.unpinned)
     if fitted.gpu_is_guessed:
         lines.append(f"The GPU is not known; {fitted.keys['gpu']} behaves most like it.")
     if output is not None:
         lines.append(f"Use it with --cluster {output}")
     return lines
+
+
+def _unpinned_constants(unpinned: dict[str, str | None]) -> Iterator[str]:
+    if names := [name for name in _WHAT_TO_MEASURE if name in unpinned]:
+        yield f"The times do not show {', '.join(names)}. Each keeps its preset value."
+    for name in names:
+        why = "the times do not pin it down"
+        if partner := unpinned[name]:
+            why = f"the times cannot tell it from {partner}, which makes up for it"
+        yield f"  {name}: {why}. Measure {_WHAT_TO_MEASURE[name]}."
