@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dryrank.cli.reproduction import shareable_command
 from dryrank.cli.terminal import print_err
 from dryrank.files.kinds import FileKind
 from dryrank.files.outputs import HTML, JSON, XML, YAML, OutputFile, check_outputs, free_name_beside
@@ -79,10 +81,16 @@ def wants_result_files(args: argparse.Namespace) -> bool:
     return (args.json, args.html, args.perfetto) != (None, None, None)
 
 
-def write_result_files(args: argparse.Namespace, build_file: Callable[[], AnyFile]) -> None:
+def write_result_files(
+    args: argparse.Namespace, build_file: Callable[[], AnyFile], reproduce: Sequence[str] = ()
+) -> None:
     if not wants_result_files(args):
         return
+    from dryrank.report.schema import ResultFile  # late, as few runs write a file
+
     file = build_file()
+    if reproduce and isinstance(file, ResultFile):
+        file = dataclasses.replace(file, reproduce=shareable_command(reproduce))
     if args.json is not None:
         write_output(args.json, render_json(file))
     if args.html is not None:

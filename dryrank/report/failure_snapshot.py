@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple
 
+from dryrank.report.cut_links import CutWait, cut_waits
 from dryrank.report.records import to_spans
 from dryrank.report.schema import DivergenceRecord, WaitGraphRecord, WaitNode
 from emulator.diagnosis import wording
@@ -15,9 +17,9 @@ from emulator.diagnosis.history import History
 from emulator.diagnosis.wait_graph import WaitGraph
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.source import CallSite
-from emulator.model.trace.calls import Call
+from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.trace import Trace
-from emulator.model.trace.waits import RankWait, Status, WaitSnapshot
+from emulator.model.trace.waits import NoProgress, RankWait, Status, WaitSnapshot
 from emulator.model.units import to_seconds
 
 MAX_NODES = 16
@@ -33,14 +35,16 @@ class DivergencePoint(NamedTuple):
 
 
 class FailureSnapshot:
-    def __init__(self, trace: Trace, cause: Finding, index_of: SiteIndex) -> None:
+    def __init__(
+        self, trace: Trace, cause: Finding, index_of: SiteIndex, names: Mapping[Group, str]
+    ) -> None:
         history = History(trace)
         graph = _wait_graph(history, cause)
         time, call = _first_out_of_step(history, cause, _divergence(trace, graph, cause))
         self.divergence = DivergenceRecord(to_seconds(time), None, None)
         if call is not None and call.signature.kind not in POINT_TO_POINT:
             self.divergence = DivergenceRecord(to_seconds(time), call.group.id, call.seq)
-        nodes = _nodes(history, graph, cause, index_of) if graph else []
+        nodes = _nodes(history, graph, cause, index_of, names) if graph else []
         self.waits = WaitGraphRecord(to_seconds(graph.time), nodes) if graph and nodes else None
         self._diverging = call and (call.group, call.seq)
         subjects = (wait.subject for wait in graph.waits.values()) if graph else ()
@@ -115,18 +119,24 @@ def _mismatched_call(trace: Trace, time: int, culprits: set[int]) -> Call | None
 
 
 def _nodes(
-    history: History, graph: WaitGraph, cause: Finding, index_of: SiteIndex
+    history: History,
+    graph: WaitGraph,
+    cause: Finding,
+    index_of: SiteIndex,
+    names: Mapping[Group, str],
 ) -> list[WaitNode]:
-    states = _RankStates(history, graph, set(cause.culprits))
+    states = _RankStates(history, graph, set(cause.culprits), names)
     waiters: defaultdict[Hashable, list[int]] = defaultdict(list)
     for rank, need in graph.needs.items():
         if states.wait(rank):
             waiters[need.key].append(rank)
     absent = {key: graph.needs[ranks[0]].absent for key, ranks in waiters.items()}
-    failed_sets = _failed_together(graph)
-    awaited = (rank for ranks in (*absent.values(), *failed_sets) for rank in ranks)
-    involved = sorted({*cause.culprits, *graph.needs, *graph.failed, *awaited})
-    classes, is_exact = _classes(involved, states, _distances(involved, waiters, absent))
+    failed_sets, cuts = _failed_together(graph), cut_waits(graph)
+    awaited = itertools.chain(*absent.values(), *failed_sets, *(cut.beyond for cut in cuts))
+    waiting = (rank for rank, it in graph.waits.items() if not isinstance(it.subject, NoProgress))
+    involved = sorted({*cause.culprits, *waiting, *graph.needs, *graph.failed, *awaited})
+    cut_off = {rank for cut in cuts if cut.is_on_the_hit_side for rank in cut.waiting}
+    classes, is_exact = _classes(involved, states, _distances(involved, waiters, absent), cut_off)
     index = {rank: number for number, ranks in enumerate(classes) for rank in ranks}
     edges: defaultdict[int, set[int]] = defaultdict(set)
     for key, ranks in waiters.items():
@@ -136,6 +146,7 @@ def _nodes(
     for members in ({index[rank] for rank in ranks if states.wait(rank)} for ranks in failed_sets):
         for source in members:
             edges[source] |= members - {source}
+    cut_edges = _cut_edges(cuts, index)
     cycles = [*failed_sets, graph.deadlocked() if cause.code in _CYCLE_CODES else []]
     # The edges don't show which nodes are on a cycle: a folded chain also has a loop.
     cyclic = {index[rank] for ranks in cycles for rank in ranks if rank in index}
@@ -144,11 +155,19 @@ def _nodes(
         text, site, wait = states.describe(ranks, is_exact)
         since = None if wait is None else to_seconds(wait.since)
         in_call = wait is not None and isinstance(wait.subject, Call)
-        awaits = sorted(edges[n])
-        nodes.append(
-            WaitNode(to_spans(ranks), text, index_of(site), since, in_call, awaits, n in cyclic)
-        )
+        links = sorted(edges[n] | cut_edges[n]), n in cyclic, sorted(cut_edges[n])
+        nodes.append(WaitNode(to_spans(ranks), text, index_of(site), since, in_call, *links))
     return nodes
+
+
+def _cut_edges(cuts: list[CutWait], index: dict[int, int]) -> defaultdict[int, set[int]]:
+    """A node only points to itself if the link lies between its own ranks and no others."""
+    edges: defaultdict[int, set[int]] = defaultdict(set)
+    for cut in cuts:
+        targets = {index[rank] for rank in cut.beyond}
+        for source in {index[rank] for rank in cut.waiting}:
+            edges[source] |= targets - {source} or targets
+    return edges
 
 
 def _failed_together(graph: WaitGraph) -> list[list[int]]:
@@ -181,11 +200,17 @@ def _distances(
 
 
 def _classes(
-    ranks: list[int], states: _RankStates, distances: dict[int, int]
+    ranks: list[int], states: _RankStates, distances: dict[int, int], cut_off: set[int]
 ) -> tuple[list[list[int]], bool]:
     """Returns each node's ranks, and whether they also agree on arguments, peers and groups."""
     alike = partition(
-        ranks, lambda rank: (distances.get(rank), rank in states.culprits, states.coarse_key(rank))
+        ranks,
+        lambda rank: (
+            distances.get(rank),
+            rank in states.culprits,
+            rank in cut_off,
+            states.coarse_key(rank),
+        ),
     )
     if len(alike) > MAX_NODES:
         alike.sort(key=lambda members: distances.get(members[0], _MAX_DISTANCE))
@@ -198,8 +223,11 @@ def _classes(
 class _RankStates:
     """What each rank was doing."""
 
-    def __init__(self, history: History, graph: WaitGraph, culprits: set[int]) -> None:
+    def __init__(
+        self, history: History, graph: WaitGraph, culprits: set[int], names: Mapping[Group, str]
+    ) -> None:
         self.culprits = culprits
+        self._names = names
         self._history = history
         self._graph = graph
 
@@ -243,7 +271,15 @@ class _RankStates:
             text, site = self._describe_loosely(ranks), wait.site
         else:
             text, site = wording.activity(wait), wait.site
+        if wait and isinstance(wait.subject, Call):
+            text = self._with_name(text, wait.subject.group)
         return wording.conjugate(text, len(ranks)), site, wait
+
+    def _with_name(self, text: str, group: Group) -> str:
+        """A diagnosis names a group only if another has the same members."""
+        if group.label or group.dimension or group not in self._names:
+            return text
+        return text.replace(wording.group(group), f"{wording.group(group)} ({self._names[group]})")
 
     def _describe_loosely(self, ranks: list[int]) -> str:
         """Describes ranks at one line whose arguments, peers or groups differ."""

@@ -180,7 +180,8 @@ def _call(attempt: SavedAttempt, call: CallRecord) -> TraceEvent:
     group, site = attempt.trace.groups[call["group"]], attempt.trace.sites[call["site"]]
     fields: dict[str, object] = dict(call)
     args = {key: fields[key] for key in (*_ARGUMENTS, *TRAINING_KEYS, "marks") if key in fields}
-    args["group"] = f"{group.dimension or group.name}, of {wording.count(len(group.ranks), 'rank')}"
+    name = group.dimension or group.description or group.name
+    args["group"] = f"{name}, of {wording.count(len(group.ranks), 'rank')}"
     if site.frames:
         args["source"] = _source(site)
     args = {key: arg if isinstance(arg, int) else printable(str(arg)) for key, arg in args.items()}

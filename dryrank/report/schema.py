@@ -49,13 +49,14 @@ class SiteRecord(ResultPart):
 class GroupRecord(ResultPart):
     """A process group."""
 
-    OMITTED_IF_NONE = ("dimension",)
+    OMITTED_IF_NONE = ("dimension", "description")
 
     name: str
     ranks: list[RankNumber]
     default: Bool
     backend: str | None = None
     dimension: str | None = None
+    description: str | None = None
 
 
 # A dict, since a file holds up to 200,000 calls and most of their keys are absent.
@@ -122,6 +123,7 @@ class WaitNode(ResultPart):
     in_call: Bool
     waits_for: list[Count]
     on_cycle: Bool = False
+    cut_off_from: list[Count] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -191,12 +193,13 @@ class ExplorationRecord(ResultPart):
 class ResultFile(RunRecord):
     """The result of one run."""
 
-    OMITTED_IF_NONE = ("exploration",)
+    OMITTED_IF_NONE = ("reproduce", "exploration")
 
     passed: Bool = False
     text: str | None = None
     summary: str | None = None
     remarks: list[str] | None = None
+    reproduce: str | None = None
     trace: TraceRecord | None = None
     attempts: list[AttemptRecord] = field(default_factory=list)
     exploration: ExplorationRecord | None = None

@@ -9,7 +9,8 @@ from dryrank.report import folding, schema
 from dryrank.report.rows import source_line
 from emulator.diagnosis.findings import CODES, Finding, Verdict
 from emulator.model.source import CallSite
-from emulator.model.trace.calls import Call
+from emulator.model.trace.calls import Call, Group
+from emulator.model.trace.rank_events import NewGroupCall
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.trimming import MOST_KEPT, calls_kept
 from emulator.model.units import to_seconds
@@ -30,7 +31,8 @@ class _SiteTable(dict[CallSite, int]):
 def export_trace(trace: Trace, cause: Finding | None = None) -> schema.TraceRecord:
     """Keeps each rank's latest calls, as the Flight Recorder does."""
     sites = _SiteTable()
-    snapshot = _snapshot(trace, cause, sites)
+    descriptions = _descriptions(trace)
+    snapshot = _snapshot(trace, cause, sites, descriptions)
     posted = [call for call in trace.calls if call.posted <= trace.duration]
     by_rank: list[list[Call]] = [[] for _ in range(trace.world)]
     for call in posted:
@@ -49,7 +51,12 @@ def export_trace(trace: Trace, cause: Finding | None = None) -> schema.TraceReco
     return schema.TraceRecord(
         groups=[
             schema.GroupRecord(
-                g.name, list(g.members), g.is_default, g.backend, g.dimension or None
+                g.name,
+                list(g.members),
+                g.is_default,
+                g.backend,
+                g.dimension or None,
+                descriptions.get(g),
             )
             for g in trace.groups
         ],
@@ -66,6 +73,18 @@ def export_trace(trace: Trace, cause: Finding | None = None) -> schema.TraceReco
         waits=snapshot.waits if snapshot else None,
         divergence=snapshot.divergence if snapshot else None,
     )
+
+
+def _descriptions(trace: Trace) -> dict[Group, str]:
+    """Returns the names that a scenario, or a program's `group_desc`, gave to groups."""
+    given = {
+        (call.name, call.members[0]): call.description
+        for timed in trace.events
+        if isinstance(call := timed.event, NewGroupCall) and call.is_member
+        if call.description != "undefined"
+    }
+    keys = {group: (group.name, group.members[0]) for group in trace.groups if not group.is_default}
+    return {group: given[key] for group, key in keys.items() if key in given}
 
 
 def _site(site: CallSite) -> schema.SiteRecord:
@@ -104,14 +123,16 @@ def _latest(calls: list[Call], limit: int, snapshot: FailureSnapshot | None) -> 
     return earlier + calls[-limit:]
 
 
-def _snapshot(trace: Trace, cause: Finding | None, sites: _SiteTable) -> FailureSnapshot | None:
+def _snapshot(
+    trace: Trace, cause: Finding | None, sites: _SiteTable, descriptions: dict[Group, str]
+) -> FailureSnapshot | None:
     if cause is None or CODES[cause.code] is Verdict.WARNING:
         return None
     if cause.time < trace.start or any(rank not in trace.ends for rank in cause.culprits):
         return None  # the finding is about ranks that a script had spawned before these
     from dryrank.report.failure_snapshot import FailureSnapshot  # late, as few runs need it
 
-    return FailureSnapshot(trace, cause, sites.index)
+    return FailureSnapshot(trace, cause, sites.index, descriptions)
 
 
 def _fold(

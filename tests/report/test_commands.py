@@ -1,9 +1,11 @@
 import json
+import shlex
 import subprocess
 import sys
 
 import pytest
 
+from dryrank.cli.reproduction import shareable_command
 from dryrank.report.text import printable
 from tests.report import samples
 
@@ -30,6 +32,25 @@ def test_each_command_writes_the_page_that_report_makes_of_its_json(command, scr
         assert command(*words, *FILES)[0] == 1
         assert "while rank 0 waits" in (tmp_path / "r.html").read_text()
         check_that_report_agrees(command, tmp_path)
+
+
+def test_an_exploration_keeps_the_command_that_replays_it(command, script, tmp_path):
+    command("explore", "--workers", 1, "--save", "f.json", script(HANG, "a.yaml"), *FILES)
+    assert json.loads((tmp_path / "r.json").read_text())["reproduce"] == "dryrank replay f.json"
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"),
+    [
+        ("env HF_TOKEN=abc NCCL_DEBUG=INFO", "env HF_TOKEN=*** NCCL_DEBUG=INFO"),
+        ("--api-key abc --password=abc", "--api-key *** --password=***"),
+        ("sh -c 'A_SECRET=abc run --token abc -v'", "sh -c 'A_SECRET=*** run --token *** -v'"),
+        ("--data https://me:abc@localhost/x", "--data https://***@localhost/x"),
+        ("--max-tokens 9 --tokenizer t", "--max-tokens 9 --tokenizer t"),
+    ],
+)
+def test_a_kept_command_has_no_secrets(given, kept):
+    assert shlex.split(shareable_command(shlex.split(given))) == shlex.split(kept)
 
 
 def test_a_suite_is_one_page_with_its_failures_first(command, script, tmp_path):

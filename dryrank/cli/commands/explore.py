@@ -39,23 +39,24 @@ def execute(args: argparse.Namespace) -> ExitStatus:
     build_file = functools.partial(exploration_file, exploration)
     judgement = Judgement(exploration.passed, summary, text, build_file, exploration.result)
     with outputs.renaming_taken_outputs(args):
-        if state.found:
-            _save_failing_run(state, args)
+        reproduce = _save_failing_run(state, args) if state.found else []
         run = ScenarioRun.judged(harness.trial.name, harness.trial.name, judgement, began)
-        outputs.write_result_files(args, build_file)
+        outputs.write_result_files(args, build_file, reproduce)
         outputs.write_junit(args, [run], "dryrank explore")
     return ExitStatus.INTERRUPTED if state.was_interrupted else exit_status(run.status)
 
 
-def _save_failing_run(state: SearchState, args: argparse.Namespace) -> None:
+def _save_failing_run(state: SearchState, args: argparse.Namespace) -> list[str]:
+    """Returns the command that repeats the run."""
     if args.save is None:
-        command = ["explore", "--save", "found.replay.json", *args.argv[1:]]
-        print_err(f"\nReproduce and keep: dryrank {shlex.join(command)}")
-        return
+        words = ["dryrank", "explore", "--save", "found.replay.json", *args.argv[1:]]
+        print_err(f"\nReproduce and keep: {shlex.join(words)}")
+        return words
     for notice in write_replay_file(state, args.save):
         print_err(f"\nnote: {notice}")
-    words = ["--", args.save] if args.save.startswith("-") else [args.save]
-    print_err(f"\nReproduce: dryrank replay {shlex.join(words)}")
+    words = ["dryrank", "replay", *(["--"] if args.save.startswith("-") else []), args.save]
+    print_err(f"\nReproduce: {shlex.join(words)}")
+    return words
 
 
 def _config(args: argparse.Namespace) -> SearchConfig:

@@ -37,7 +37,8 @@ def _run_one(args: argparse.Namespace, trial: Trial) -> ExitStatus:
     finally:
         with outputs.renaming_taken_outputs(args):
             if run.judgement is not None:
-                outputs.write_result_files(args, run.judgement.build_file)
+                reproduce = _reproduce(args, trial, run)
+                outputs.write_result_files(args, run.judgement.build_file, reproduce)
                 outputs.write_recorder_dumps(args, run.judgement.result)
             outputs.write_junit(args, [run], _title(args))
     return exit_status(run.status)
@@ -87,12 +88,18 @@ def _print_run(args: argparse.Namespace, trial: Trial, run: ScenarioRun, echo: E
         print_out(run.judgement.text)
     else:
         print_diagnosis(run.judgement.text, run.judgement.result, echo)
-        if run.status is not ScenarioStatus.PASSED:
-            seed = ["--seed", str(trial.job.seed)] if args.seed is None else []
-            words = ["dryrank", args.command, *seed, *args.argv[1:]]
+        if words := _reproduce(args, trial, run):
             print_err(f"\nReproduce: {shlex.join(words)}")
         elif trial.loaded and trial.loaded.scenario.expect:
             print_err(f"\npassed: {trial.name}")
+
+
+def _reproduce(args: argparse.Namespace, trial: Trial, run: ScenarioRun) -> list[str]:
+    """Returns the command that repeats a run that did not pass."""
+    if run.status is ScenarioStatus.PASSED:
+        return []
+    seed = ["--seed", str(trial.job.seed)] if args.seed is None else []
+    return ["dryrank", args.command, *seed, *args.argv[1:]]
 
 
 def _title(args: argparse.Namespace) -> str:
