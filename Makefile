@@ -62,7 +62,7 @@ test-frameworks:
 test-browser: install
 	command -v chromium || { $(AS_ROOT) apt-get update && $(AS_ROOT) apt-get install --yes chromium; }
 	$(BIN)/pip install --quiet --constraint requirements.lock --no-build-isolation --editable ".[browser]"
-	$(BIN)/pytest tests/report/test_browser.py
+	$(BIN)/pytest tests/report/browser
 
 CONDA ?= $(shell command -v micromamba || command -v conda)
 UCC := $(or $(DRYRANK_UCC),$(CURDIR)/build/ucc)

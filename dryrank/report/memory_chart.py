@@ -35,7 +35,7 @@ def memory_chart(profile: Profile | None) -> Chart | None:
     end = max(kind.history_start + len(kind.history) * kind.history_interval for kind in kinds)
     highest, capacity = max(max(kind.history) for kind in kinds), kinds[0].capacity
     # Against the whole GPU, a small model's line would lie flat.
-    top, name = (capacity, "the GPU's") if 10 * highest > capacity else (highest, "at most")
+    top, name = (capacity, "capacity") if 3 * highest > capacity else (highest, "peak")
     x_scale, y_scale = _WIDTH / (end - start or 1), _HEIGHT / (max(top, highest, 1) * _ROOM_ABOVE)
     lines = []
     for kind in kinds:
@@ -43,7 +43,7 @@ def memory_chart(profile: Profile | None) -> Chart | None:
         xs = [(kind.history_start + at * kind.history_interval - start) * x_scale for at in edges]
         ys = [_HEIGHT - used * y_scale for used in kind.history]
         points = (f"{xs[at]:.1f},{y:.1f} {xs[at + 1]:.1f},{y:.1f}" for at, y in enumerate(ys))
-        lines.append(Line(f"{label_of(kind)}: {size_text(kind.peak)}", " ".join(points)))
+        lines.append(Line(f"{label_of(kind)}, peak {size_text(kind.peak)}", " ".join(points)))
     ticks = (start + (end - start) * at / (_TICKS - 1) for at in range(_TICKS))
     times = [wording.duration(from_seconds(time)) for time in ticks]
     return Chart(lines, f"{name} {size_text(top)}", round(_HEIGHT - top * y_scale, 1), times)

@@ -12,16 +12,25 @@ import jinja2
 from markupsafe import Markup
 
 from dryrank.report.memory_chart import memory_chart
-from dryrank.report.profile import render_profile
-from dryrank.report.saved_runs import agreement_of, attempts_of, sections_of, text_of
+from dryrank.report.profile import ProfileTable, tables_of
+from dryrank.report.records import Profile
+from dryrank.report.saved_runs import (
+    agreement_of,
+    attempts_of,
+    headline_attempt,
+    sections_of,
+    text_of,
+)
 from dryrank.report.schema import AnyFile, SuiteFile
 from dryrank.report.text import printable
 from dryrank.report.timeline import MAX_CALLS_ON_A_PAGE, timeline_of
 from emulator.diagnosis import wording
+from emulator.model.gpu_memory import size_text
 from emulator.model.units import from_seconds
 
-_SCRIPTS = ("format", "model", "axis", "drawing", "details", "graph", "timeline", "main")
+_SCRIPTS = "format model axis drawing ruler details graph pointers timeline main"
 _MIN_CALLS = 1000  # of each timeline, where many share a page
+_MIN_PEAK = 1 << 20  # a run that neither trains nor holds this much has no profile worth showing
 
 
 def render_page(file: AnyFile) -> bytes:
@@ -30,7 +39,7 @@ def render_page(file: AnyFile) -> bytes:
     max_calls = max(MAX_CALLS_ON_A_PAGE // max(attempts, 1), _MIN_CALLS)
     counts = Counter(section.status for section in sections)
     tally = ", ".join(f"{count} {status}" for status, count in counts.items())
-    scripts = [Markup('"use strict";'), *(_static(f"{name}.js") for name in _SCRIPTS)]
+    scripts = [Markup('"use strict";'), *(_static(f"{name}.js") for name in _SCRIPTS.split())]
     template = _environment().get_template("page.html")
     page = template.render(
         is_suite=isinstance(file, SuiteFile),
@@ -55,11 +64,19 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.globals.update(text_of=text_of, agreement_of=agreement_of)
+    environment.globals.update(
+        text_of=text_of, agreement_of=agreement_of, headline_attempt=headline_attempt
+    )
     environment.globals.update(wording=wording, from_seconds=from_seconds)
-    environment.globals.update(render_profile=render_profile, memory_chart=memory_chart)
+    environment.globals.update(profile_tables=_profile_tables, memory_chart=memory_chart)
     environment.filters["sha256"] = _sha256
     return environment
+
+
+def _profile_tables(profile: Profile | None) -> list[ProfileTable]:
+    if profile and (profile.steps or any(kind.peak >= _MIN_PEAK for kind in profile.memory)):
+        return tables_of(profile, "peak memory", size_text)
+    return []
 
 
 def _static(name: str) -> Markup:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from dryrank.report import layout
 from dryrank.report.records import MemoryProfile, Profile, StepProfile, from_spans, to_spans
@@ -21,9 +22,15 @@ _NOTICEABLE = 0.02  # of a step
 _MOST_KINDS, _MOST_ROWS = 64, 4
 _GIB = 1 << 30
 _TIGHT = (
-    "\ntight: the tensors fit, but not the gaps between them; "
+    "tight: the tensors fit, but not the gaps between them; "
     "try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
 )
+
+
+class ProfileTable(NamedTuple):
+    head: list[str]
+    rows: list[list[str]]
+    notes: list[str]
 
 
 def profile_of(trace: Trace) -> Profile | None:
@@ -125,32 +132,34 @@ def _cause(trace: Trace, call: Call) -> str:
 
 
 def render_profile(profile: Profile) -> str:
+    tables = tables_of(profile, "peak memory, GiB", lambda size: f"{size / _GIB:.2f}")
+    return layout.join_paragraphs(*map(_render_table, tables))
+
+
+def tables_of(profile: Profile, title: str, size_text: Callable[[int], str]) -> list[ProfileTable]:
+    """`title` heads the table of memory, and `size_text` writes its figures."""
     tables = []
     if profile.memory:
         kinds = "parameters", "gradients", "optimizer", "activations"
-        head = ["peak memory, GiB", "GPU", "reserved", "allocated", *kinds]
+        head = [title, "GPU", "reserved", "allocated", *kinds]
+        rows = [[label_of(kind), *map(size_text, _sizes(kind))] for kind in profile.memory]
         is_tight = any(kind.reserved > kind.capacity for kind in profile.memory)
-        tables.append(_table(head, list(map(_memory_row, profile.memory))) + is_tight * _TIGHT)
+        tables.append(_table(head, rows, is_tight * _TIGHT))
     if profile.steps:
         number = max(step.number for step in profile.steps)
         head = [f"step {number:,}", "total", "compute", "exposed communication", "waiting"]
-        table = _table(head, list(map(_step_row, profile.steps)))
-        tables.append(
-            "\n".join(filter(None, [table, layout.first_few(profile.slowest, 2, "slowest")]))
-        )
-    return layout.join_paragraphs(*tables)
+        slowest = layout.first_few(profile.slowest, 2, "slowest")
+        tables.append(_table(head, list(map(_step_row, profile.steps)), slowest))
+    return tables
 
 
 def label_of(kind: MemoryProfile | StepProfile) -> str:
     return wording.ranks(list(from_spans(kind.ranks)))
 
 
-def _memory_row(kind: MemoryProfile) -> list[str]:
+def _sizes(kind: MemoryProfile) -> tuple[int, ...]:
     parts = kind.parameters, kind.gradients, kind.optimizer_state, kind.activations
-    return [
-        label_of(kind),
-        *(f"{it / _GIB:.2f}" for it in (kind.capacity, kind.reserved, kind.peak, *parts)),
-    ]
+    return kind.capacity, kind.reserved, kind.peak, *parts
 
 
 def _step_row(kind: StepProfile) -> list[str]:
@@ -158,15 +167,18 @@ def _step_row(kind: StepProfile) -> list[str]:
     return [label_of(kind), *(wording.duration(from_seconds(time)) for time in times)]
 
 
-def _table(head: list[str], rows: list[list[str]]) -> str:
-    left_out = len(rows) - _MOST_ROWS
-    shown = [head, *([f"  {label}", *rest] for label, *rest in rows[:_MOST_ROWS])]
+def _table(head: list[str], rows: list[list[str]], note: str) -> ProfileTable:
+    notes = [note] if note else []
+    if (left_out := len(rows) - _MOST_ROWS) > 0:
+        notes.insert(0, f"  and {wording.count(left_out, 'more kind')} of rank, with less")
+    return ProfileTable(head, rows[:_MOST_ROWS], notes)
+
+
+def _render_table(table: ProfileTable) -> str:
+    shown = [table.head, *([f"  {label}", *rest] for label, *rest in table.rows)]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
     lines = [
         "   ".join([label.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
         for label, *rest in shown
     ]
-    more = (
-        [f"  and {wording.count(left_out, 'more kind')} of rank, with less"] if left_out > 0 else []
-    )
-    return "\n".join(lines + more)
+    return "\n".join(lines + table.notes)

@@ -30,8 +30,9 @@ class RowSelection(NamedTuple):
 
 
 def source_line(frame: Frame) -> SourceLine:
-    linecache.checkcache(frame.file)
-    source = linecache.getline(frame.file, frame.line).strip()[:_MAX_SOURCE_LENGTH]
+    if (source := getattr(frame, "text", None)) is None:  # a frame from a log brings its own
+        linecache.checkcache(frame.file)
+        source = linecache.getline(frame.file, frame.line).strip()[:_MAX_SOURCE_LENGTH]
     return SourceLine(relative_path(frame.file), frame.line, frame.function, source)
 
 

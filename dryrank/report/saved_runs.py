@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -117,6 +118,14 @@ def _fold_of_one(rank: int, same: str) -> FoldRecord:
 
 def attempts_of(run: ResultFile) -> list[SavedAttempt]:
     return [SavedAttempt(run, number) for number in range(len(run.attempts) or 1)]
+
+
+def headline_attempt(run: ResultFile) -> int:
+    """Returns the attempt that the first cause names. A summary speaks of the last one."""
+    last = max(len(run.attempts) - 1, 0)
+    has_cause = run.findings and run.findings[0].kind == run.outcome
+    named = re.match(r"in attempt (\d{1,9}), ", run.findings[0].message) if has_cause else None
+    return min(int(named[1]), last) if named else last
 
 
 def is_message(call: CallRecord) -> bool:

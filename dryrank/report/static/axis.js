@@ -19,8 +19,9 @@ class Axis {
     const lengths = bars.filter((bar) => !bar.node && !bar.isBad && !bar.isUntimed).map((bar) => bar.end - bar.start);
     const pauses = lanes.flatMap((lane) => lane.bars.map((bar, i) => bar.start - lane.bars[i - 1]?.start));
     this.usual = median(lengths) ?? 4 * (median(pauses) ?? this.shortestGap());
+    this.causes = new Set([...data.faults.map((it) => it.time), ...lanes.filter((it) => it.hasCrashed).map((it) => it.end)]);
     this.layOut(lanes, bars);
-    lanes.forEach((lane) => this.place(lane.bars));
+    lanes.forEach((lane) => this.place(lane));
   }
 
   shortestGap() {
@@ -28,29 +29,28 @@ class Axis {
   }
 
   // A time is entered at one place and left at a later one, if bars without a length lie in it or
-  // short open ones run up to it.
+  // short open ones run up to it. Its faults are marked in between, ahead of the calls that they fail.
   layOut(lanes, bars) {
     const change = this.times.map(() => 0);
     for (const bar of bars) {
       change[this.indexes.get(bar.start)]++;
       change[this.indexes.get(bar.end)]--;
     }
-    const instants = this.times.map(() => 0);
-    for (const lane of this.isByEvents ? lanes : []) {
-      for (const [bar, nth] of Axis.instantsOf(lane.bars)) {
-        const index = this.indexes.get(bar.end);
-        instants[index] = Math.max(instants[index], nth + 1);
-      }
+    const [early, late] = [this.times.map(() => 0), this.times.map(() => 0)];
+    for (const { bar, isLate, nth } of lanes.flatMap((lane) => [...this.instantsOf(lane)])) {
+      const [counts, index] = [isLate ? late : early, this.indexes.get(bar.end)];
+      counts[index] = Math.max(counts[index], nth + 1);
     }
-    const isShort = (bar) => bar.isOpen && bar.end - bar.start < this.usual;
-    for (const bar of this.isByEvents ? bars.filter(isShort) : []) instants[this.indexes.get(bar.end)] ||= 1;
+    const isShort = (bar) => bar.isOpen && bar.end - bar.start < this.usual && !this.followsACause(bar);
+    for (const bar of this.isByEvents ? bars.filter(isShort) : []) early[this.indexes.get(bar.end)] ||= 1;
     let [place, running] = [0, 0];
-    this.enters = [];
+    [this.enters, this.marks] = [[], []];
     this.leaves = this.times.map((time, index) => {
       if (index) place += this.width(time - this.times[index - 1], running > 0);
       running += change[index];
       this.enters.push(place);
-      return (place += instants[index] * INSTANT);
+      this.marks.push((place += early[index] * INSTANT));
+      return (place += late[index] * INSTANT);
     });
     this.length = place || 1;
   }
@@ -62,27 +62,38 @@ class Axis {
     return clamp(width * (isBusy ? 1 : IDLE_SHARE), NARROWEST, WIDEST);
   }
 
-  // Bars that have no length of their own, each with its number among those of the same moment.
-  static *instantsOf(bars) {
-    let [time, nth] = [null, 0];
-    for (const bar of bars.filter((it) => !it.isOpen && (it.isUntimed || it.start === it.end))) {
-      [time, nth] = [bar.end, bar.end === time ? nth + 1 : 0];
-      yield [bar, nth];
+  followsACause({ isBad, end, lane }) { return isBad && this.causes.has(end) && !(lane.hasCrashed && lane.end === end); }
+
+  // Bars that need room within the moment of their end, each with its number on its side of the mark.
+  *instantsOf(lane) {
+    const moments = new Map();
+    for (const bar of this.isByEvents ? lane.bars : []) {
+      const [isInstant, follows] = [!bar.isOpen && (bar.isUntimed || bar.start === bar.end), this.followsACause(bar)];
+      if (!isInstant && !follows) continue;
+      const before = moments.get(bar.end) ?? { isLate: false, nth: -1 };
+      const isLate = follows || before.isLate;
+      const nth = isLate === before.isLate ? Math.max(before.nth + isInstant, 0) : 0;
+      moments.set(bar.end, { isLate, nth });
+      yield { bar, isLate, nth };
     }
   }
 
-  place(bars) {
-    for (const bar of bars) {
+  place(lane) {
+    const endOf = (time) => (lane.hasCrashed && time === lane.end ? this.mark(time) : this.leave(time));
+    for (const bar of lane.bars) {
       bar.from = Math.min(this.leave(bar.start), this.enter(bar.end));
-      bar.to = bar.isOpen ? this.leave(bar.end) : this.enter(bar.end);
+      bar.to = bar.isOpen ? endOf(bar.end) : this.enter(bar.end);
     }
-    for (const [bar, nth] of this.isByEvents ? Axis.instantsOf(bars) : []) {
-      bar.to = this.enter(bar.end) + (nth + 1) * INSTANT;
+    for (const { bar, isLate, nth } of this.instantsOf(lane)) {
+      bar.to = (isLate ? this.mark(bar.end) : this.enter(bar.end)) + (nth + 1) * INSTANT;
       if (bar.start === bar.end) bar.from = bar.to - INSTANT;
     }
+    for (const mark of lane.marks) mark.from = mark.to = mark.fault ? this.mark(mark.fault.time) : endOf(lane.end);
   }
 
   enter(time) { return this.enters[this.indexes.get(time)]; }
+
+  mark(time) { return this.marks[this.indexes.get(time)]; }
 
   leave(time) { return this.leaves[this.indexes.get(time)]; }
 

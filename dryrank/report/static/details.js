@@ -14,8 +14,10 @@ function describe(model, selected) {
   return [element("b", "", title), element("span", "muted", ` on rank ${lane.recorded}`, others, standIn), list];
 }
 
-function ofCall(data, { call, label }) {
+function ofCall(data, { call, label, lane }) {
+  const whose = lane.isOwn ? "" : `rank ${lane.recorded}'s `;
   const group = data.groups[call.group];
+  const name = group.default ? "default" : group.dimension ?? group.description ?? `"${group.name}"`;
   const site = data.table[call.site];
   const shapes = (call.shapes ?? []).slice(0, 12).map((shape) => `${call.dtype ?? ""}[${shape.join(", ")}]`);
   if (call.shapes?.length > shapes.length) shapes.push(`and ${call.shapes.length - shapes.length} more`);
@@ -26,7 +28,8 @@ function ofCall(data, { call, label }) {
   ];
   return [label, [
     ["data", joined(shapes.join(", "), call.bytes && nameBytes(call.bytes), ...options)],
-    ["group", joined(group.default ? "default" : group.dimension ?? `"${group.name}"`, nameRanks(group.ranks, 8), group.backend)],
+    [`${whose}peer`, !lane.isOwn && call.peer !== null && `rank ${call.peer}`],
+    [`${group.default ? "" : whose}group`, joined(name, nameRanks(group.ranks, 8), group.backend)],
     ["time", timesOf(call)],
     ["called by", [site.via !== "torch" && site.via, site.library].filter(Boolean).join(" in ")],
     ["training", joined(call.step && `step ${call.step}`, call.after_step && `after step ${call.after_step}`, call.parameter ?? call.module)],

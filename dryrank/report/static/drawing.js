@@ -1,9 +1,8 @@
-// Paints the lanes and the axis above them.
+// Paints the lanes.
 
 const ROW = 24;
 const BAR = 20;
 const LANE_MARGIN = 9;
-const AXIS_HEIGHT = 46;
 const MAX_LINKS = 150; // more than these in view would hide the bars
 const END_COLOURS = new Map([["finished", "good"], ["failed", "bad"], ["killed", "bad"], ["no dump", "bad"]]);
 const COLOURS = ["paper", "card", "line", "ink", "muted", "bad", "good", "fault", "collective", "message", "compute", "on-bar"];
@@ -75,7 +74,7 @@ class Painter {
     this.paintLinks(false);
     for (const lane of lanes) this.paintBars(lane);
     this.paintLinks(true);
-    if (data.divergence) this.paintDivergence(this.x(this.axis.leave(data.divergence.time)));
+    if (data.divergence) this.paintDivergence(this.x(this.axis.mark(data.divergence.time)));
     for (const lane of lanes) this.paintMarks(lane);
     for (const bar of this.model.links.get(this.selected?.link) ?? (this.selected?.label ? [this.selected] : [])) {
       const [left, right] = this.edges(bar);
@@ -163,57 +162,18 @@ class Painter {
   }
 
   paintMarks(lane) {
-    if (lane.end !== null) {
-      const [x, top] = [this.x(this.axis.leave(lane.end)), lane.top + LANE_MARGIN];
-      const colour = END_COLOURS.get(lane.status) ?? "muted";
-      this.box(x + 1, top, x + 3.5, BAR, colour, 1, 1);
-      this.write([lane.status], x + 8, top + BAR / 2, Infinity, colour, 600);
-    }
-    for (const fault of lane.faults) {
-      const x = this.x(this.axis.leave(fault.time));
-      this.line([[x, lane.top], [x, lane.top + heightOf(lane)]], "fault", 1, 2);
-      this.context.fillStyle = this.colour.fault;
-      this.context.fill(new Path2D(`M${x - 6} ${lane.top}h12l-6 8z`));
-    }
-  }
-
-  paintAxis() {
-    this.paintFlags();
-    const ticks = [...this.axis.ticks(this.from, this.to, ((this.to - this.from) * 104) / this.width)];
-    const taken = ticks.map(([place, time], index) => {
-      const neighbours = [ticks[index - 1], ticks[index + 1]].filter(Boolean);
-      const text = nameTime(time, Math.min(time, ...neighbours.map(([, other]) => Math.abs(other - time))));
-      const x = this.x(place);
-      this.line([[x, 28], [x, AXIS_HEIGHT]], "muted", 0.5);
-      this.box(x + 3, 29, x + 5 + this.measure(text, 400), 12, "card");
-      this.write([text], x + 4, 35, this.width - x - 4, "muted", 400);
-      return [x, x + 8 + this.measure(text, 400)];
-    });
-    for (const [from, to, length] of this.axis.shortened(this.from, this.to)) {
-      const [left, right, text] = [this.inView(this.x(from)), this.inView(this.x(to)), `← ${nameDuration(length)} →`];
-      if (right - left < 8) continue;
-      this.line([[left, AXIS_HEIGHT - 1.5], [right, AXIS_HEIGHT - 1.5]], "muted", 0.8, 2, [2, 2]);
-      const x = (left + right - this.measure(text)) / 2;
-      if (taken.every(([a, b]) => b < x || a > x + this.measure(text))) this.write([text], x, 35, right - left, "ink");
-    }
-  }
-
-  // A flag is drawn to the right of its time, or to the left where that place is taken.
-  paintFlags() {
-    const { divergence, faults } = this.model.data;
-    const flags = faults.map((fault) => [fault.time, `fault: ${fault.kind}`, "fault"]);
-    if (divergence) flags.unshift([divergence.time, divergence.is_a_guess ? "first failed call" : "point of divergence", "bad"]);
-    const taken = [];
-    for (const [time, text, colour] of flags) {
-      const [x, width] = [this.x(this.axis.leave(time)), this.measure(text, 700) + 14];
-      if (x < 0 || x > this.width) continue;
-      this.line([[x, 6], [x, AXIS_HEIGHT]], colour, 1, 1.5);
-      const isFree = (left) => left >= -1 && left + width <= this.width && taken.every(([a, b]) => left + width <= a + 1 || left >= b);
-      const left = [x - 0.75, x - width].find(isFree);
-      if (left === undefined) continue;
-      taken.push([left, left + width]);
-      this.box(left, 5, left + width, 18, colour, 1, 3);
-      this.write([text], left + 7, 14, Infinity, "on-bar", 700);
+    for (const mark of lane.marks) {
+      const [x, top] = [this.x(mark.from), lane.top + LANE_MARGIN];
+      if (mark.fault) {
+        this.line([[x, lane.top], [x, lane.top + heightOf(lane)]], "fault", 1, 2);
+        this.context.fillStyle = this.colour.fault;
+        this.context.fill(new Path2D(`M${x - 6} ${lane.top}h12l-6 8z`));
+      } else {
+        const colour = END_COLOURS.get(lane.status) ?? "muted";
+        this.box(x + 1, top, x + 3.5, BAR, colour, 1, 1);
+        this.write([lane.status], x + 8, top + BAR / 2, Infinity, colour, 600);
+      }
+      if (mark === this.selected) this.outline(x - 4, top, x + (mark.fault ? 4 : this.measure(lane.status, 600) + 13), "ink", 1.75);
     }
   }
 }

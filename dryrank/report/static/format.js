@@ -24,6 +24,12 @@ function* ranksIn(spans) {
   for (const [first, last, step] of spans) for (let rank = first; rank <= last; rank += step) yield rank;
 }
 
+// Takes a rank as the page and the diagnosis write numbers: 9001, 9,001 or rank 9001.
+function parseRank(text) {
+  const digits = /^(?:rank)?\s*(\d+|\d{1,3}(?:[,._\s]\d{3})+)$/i.exec(text.trim())?.[1];
+  return digits ? Number(digits.replace(/\D/g, "")) : NaN;
+}
+
 function nameRanks(spans, most = 4) {
   const parts = spans.slice(0, most).map(([a, b, step]) => {
     if (a === b) return `${a}`;

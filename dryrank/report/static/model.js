@@ -61,19 +61,27 @@ class Model {
     const { calls, compute, end, fate } = data.ranks[recorded];
     const lane = { fold, rank, recorded, isInner, end, ...data.table[fate] };
     lane.isCulprit = holds(data.culprits, rank);
-    lane.faults = data.faults.filter((fault) => holds(fault.ranks, rank));
+    lane.isOwn = isInner ? recorded === rank : fold.size === 1; // its peers and groups are those of its label
+    const isHit = (fault) => holds(fault.ranks, rank);
+    const isCause = (lane.isCulprit && data.outcome === "crash") || data.faults.some((it) => isHit(it) && it.time === end);
+    lane.hasCrashed = isCause && end !== null;
+    // A fault that hits no rank, such as the loss of a store, is marked on all lanes.
+    const faults = data.faults.filter((fault) => isHit(fault) || !fault.ranks.length);
+    lane.marks = [...faults.map((fault) => ({ lane, fault })), ...(end === null ? [] : [{ lane }])];
     lane.bars = [...this.callBars(lane, calls), ...this.waitBars(lane, calls), ...this.computeBars(lane, compute)];
     return lane;
   }
 
   // Calls that never got their turn on a stream become one bar, behind the last that did.
   callBars(lane, calls) {
-    const { table, ended: endOfRun } = this.data;
+    const { table, groups, ended: endOfRun } = this.data;
     const bars = calls.map(([what, group, seq, posted, started, ended, error, peer, partner]) => {
       const call = { ...table[what], group, seq, posted, started, ended, peer, error: table[error] };
       const isMessage = call.kind === "send" || call.kind === "recv";
       const sender = call.kind === "send" ? [lane.recorded, seq] : [peer, partner];
       const start = started ?? posted;
+      const isLinked = isMessage ? partner !== null && lane.recorded === lane.rank : holds(groups[group].ranks, lane.rank);
+      const whom = lane.isOwn ? ` ${call.kind === "send" ? "to" : "from"} ${peer ?? "any"}` : "";
       return {
         lane, call, start, isMessage,
         end: Math.max(start, ended ?? lane.end ?? endOfRun),
@@ -81,8 +89,8 @@ class Model {
         isOpen: ended === null,
         isUntimed: ended === started && ended !== null,
         isBad: ended === null || error !== null,
-        link: isMessage ? partner !== null && `${group}:${sender}` : `${group}#${seq}`,
-        label: isMessage ? `${call.kind} ${call.kind === "send" ? "to" : "from"} ${peer ?? "any"}` : `${call.kind} #${seq}`,
+        link: isLinked && (isMessage ? `${group}:${sender}` : `${group}#${seq}`),
+        label: isMessage ? `${call.kind}${whom}` : `${call.kind} #${seq}`,
       };
     });
     const running = bars.filter((bar) => !bar.isQueued);
@@ -114,7 +122,7 @@ class Model {
     const { divergence, groups } = this.data;
     const bars = this.links.get(`${divergence?.group}#${divergence?.seq}`) ?? [];
     const lacks = (lane) => !this.data.ranks[lane.recorded].calls.some(([, group, seq]) => group === divergence.group && seq >= divergence.seq);
-    const absent = bars.length ? this.lanes.filter((lane) => holds(groups[divergence.group].ranks, lane.recorded) && lacks(lane)) : [];
+    const absent = bars.length ? this.lanes.filter((lane) => [lane.rank, lane.recorded].every((rank) => holds(groups[divergence.group].ranks, rank)) && lacks(lane)) : [];
     return { bars, absent };
   }
 

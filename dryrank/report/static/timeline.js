@@ -13,29 +13,31 @@ class Timeline {
   constructor(section) {
     section.append(document.getElementById("timeline").content.cloneNode(true));
     this.part = (name) => section.querySelector(`.${name}`);
-    const { outcome, attempts } = JSON.parse(section.querySelector("script").textContent);
+    const { opensAt, attempts } = JSON.parse(section.querySelector("script").textContent);
     this.attempts = attempts;
     this.listen(section);
-    const failed = attempts.findIndex((it) => (outcome === "ok" ? it.outcome !== "ok" : it.outcome === outcome));
-    this.showAttempt(failed < 0 ? attempts.length - 1 : failed);
+    if (attempts.length > 1) this.part("attempts").append(...attempts.map((_, n) => this.attemptButton(n)));
+    this.showAttempt(opensAt);
     new ResizeObserver(() => { this.paint(); this.graph.draw(); }).observe(section);
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.paint());
   }
 
+  attemptButton(number) {
+    const { world, outcome } = this.attempts[number];
+    const size = this.attempts.some((it) => it.world !== world) ? `, ${count(world, "rank")}` : "";
+    const button = element("button", "", `attempt ${number}${size}: ${outcome}`);
+    button.addEventListener("click", () => this.showAttempt(number));
+    return button;
+  }
+
   showAttempt(number) {
     const data = this.attempts[number];
-    const hasManySizes = this.attempts.some((it) => it.world !== data.world);
-    this.part("attempts").replaceChildren(...(this.attempts.length > 1 ? this.attempts : []).map((it, n) => {
-      const size = hasManySizes ? `, ${it.world} rank${it.world === 1 ? "" : "s"}` : "";
-      const button = element("button", "", `attempt ${n}${size}: ${it.outcome}`);
-      button.setAttribute("aria-pressed", n === number);
-      button.addEventListener("click", () => this.showAttempt(n));
-      return button;
-    }));
+    [...this.part("attempts").children].forEach((button, n) => button.setAttribute("aria-pressed", n === number));
     this.model = new Model(data);
     this.part("waits").hidden = !data.nodes.length;
     const hasEdges = data.nodes.some((node) => node.waits_for.length);
     this.part("when").textContent = `at ${nameTime(data.waitedUntil ?? 0)}${hasEdges ? "" : "; no one rank is awaited"}`;
+    this.part("cut-off").hidden = !data.nodes.some((node) => node.cut_off_from.length);
     this.graph = new Graph(this.part("graph"), data, (rank) => this.find(rank));
     this.graph.draw();
     const leftOut = [[data.leftOut, "call"], [data.computeLeftOut, "compute bar"]].filter(([n]) => n).map((it) => count(...it));
@@ -54,7 +56,9 @@ class Timeline {
     const old = this.axis;
     this.axis = new Axis(this.model, isByEvents);
     this.height = this.model.lanes.reduce((top, lane) => (lane.top = top) + heightOf(lane), 0);
+    const focused = this.model.folds.find((fold) => fold.button === document.activeElement);
     this.part("labels").replaceChildren(...this.model.lanes.map((lane) => this.label(lane)));
+    focused?.button.focus({ preventScroll: true });
     this.part("controls [data-do=byEvents]").setAttribute("aria-pressed", isByEvents);
     this.part("controls [data-do=byTime]").setAttribute("aria-pressed", !isByEvents);
     if (old) this.frame(this.axis.placeOf(old.timeAt(this.from)), this.axis.placeOf(old.timeAt(this.to)));
@@ -75,6 +79,7 @@ class Timeline {
       label.title = `${nameRanks(fold.ranks, 12)}, shown as rank ${fold.shown}`;
       label.setAttribute("aria-expanded", fold.opened.size > 0);
       label.addEventListener("click", () => this.unfold(fold));
+      fold.button = label;
     }
     return (lane.label = label);
   }
@@ -83,21 +88,20 @@ class Timeline {
     this.model.toggle(fold);
     this.layOut();
     this.select(null);
-    this.model.lanes.find((lane) => lane.fold === fold).label.focus({ preventScroll: true });
   }
 
   find(rank) {
     const lane = this.model.find(rank);
     if (!lane) return false;
     this.layOut();
-    this.reveal(lane.bars.find((bar) => bar.isBad || bar.node) ?? lane.bars.at(-1) ?? { lane });
+    this.reveal(lane.bars.find((bar) => bar.isBad || bar.node) ?? lane.bars.at(-1) ?? lane.marks.at(-1) ?? { lane });
     return true;
   }
 
   paint() {
     if (!this.part("plot").clientWidth) return;
     new Painter(this.part("plot"), this.height, this).paintLanes();
-    new Painter(this.part("axis"), AXIS_HEIGHT, this).paintAxis();
+    new Ruler(this.part("axis"), this).paint();
   }
 
   show(from, to) {
@@ -124,7 +128,7 @@ class Timeline {
     const widths = lanes.flatMap((lane) => lane.bars.map((bar) => bar.to - bar.from));
     const width = Math.max(median(widths) ?? 1, INSTANT) * Math.max(this.part("plot").clientWidth / USUAL_BAR, 6);
     if (axis.length < 1.3 * width) return this.showAll();
-    const cause = time === undefined ? axis.length : axis.leave(time);
+    const cause = time === undefined ? axis.length : axis.mark(time);
     const from = clamp(cause - 0.45 * width, 0, axis.length - width);
     return this.frame(from, from + width);
   }
@@ -138,30 +142,41 @@ class Timeline {
     this.show(this.from + by, this.to + by);
   }
 
-  // Under many lanes, the details stay in the window once the user has chosen something.
+  // The details stay in the window once the user has chosen something.
   select(selected, isChosen = true) {
     this.selected = selected;
-    this.part("details").classList.toggle("pinned", Boolean(selected && isChosen && this.height > innerHeight / 2));
+    this.part("details").classList.toggle("pinned", Boolean(selected && isChosen));
     this.part("details").replaceChildren(...describe(this.model, selected));
     this.paint();
+  }
+
+  // Selects an item, and scrolls it out from under the axis or the details.
+  choose(item) {
+    this.select(item);
+    if (!item) return;
+    const boxOf = (name) => this.part(name).getBoundingClientRect();
+    const top = () => boxOf("plot").top + topOf({ row: 0, ...item }) - LANE_MARGIN;
+    scrollBy(0, Math.max(top() + BAR + 2 * LANE_MARGIN - boxOf("details").top, 0));
+    scrollBy(0, Math.min(top() - boxOf("top").bottom, 0));
   }
 
   reveal(item) {
     if (!item) return;
     if (item.to < this.from || item.from > this.to) this.pan((item.from - this.from) / (this.to - this.from) - 0.4);
     item.lane.label.scrollIntoView({ block: this.height > innerHeight / 2 ? "center" : "nearest" });
-    this.select(item);
+    this.choose(item);
   }
 
-  // Moves the selection along its lane, or to the nearest bar of another lane.
+  // Moves the selection along its lane, or to the nearest bar, fault or end of another lane.
   step(along, across) {
-    const lanes = this.model.lanes.filter((lane) => lane.bars.length);
-    const now = this.selected?.label ? this.selected : null;
-    if (now && along) return this.reveal(now.lane.bars[now.lane.bars.indexOf(now) + along]);
-    const place = now ? now.from : (this.from + this.to) / 2;
-    const distance = (bar) => (now?.link && bar.link === now.link ? -1 : Math.abs(bar.from - place));
+    const itemsOf = ({ bars, marks }) => [...marks.filter((it) => it.fault), ...bars, ...marks.filter((it) => !it.fault)].sort((a, b) => a.from - b.from);
+    const lanes = this.model.lanes.filter((lane) => lane.bars.length || lane.marks.length);
+    const now = lanes.includes(this.selected?.lane) ? this.selected : null;
     const lane = now ? lanes[lanes.indexOf(now.lane) + across] : lanes[0];
-    return this.reveal(lane?.bars.reduce((best, bar) => (distance(bar) < distance(best) ? bar : best)));
+    if (!lane) return;
+    const [items, place] = [itemsOf(lane), now ? now.from : (this.from + this.to) / 2];
+    const distance = (item) => (now?.link && item.link === now.link ? -1 : Math.abs(item.from - place));
+    this.reveal(now && along ? items[items.indexOf(now) + along] : items.reduce((best, it) => (distance(it) < distance(best) ? it : best)));
   }
 
   placeAt(event) {
@@ -174,11 +189,11 @@ class Timeline {
     const [place, y, pixel] = [this.placeAt(event), event.clientY - box.top, (this.to - this.from) / box.width];
     const lane = this.model.lanes.findLast((it) => it.top <= y);
     if (!lane || y > this.height) return null;
-    const offset = (time) => (place - this.axis.leave(time)) / pixel;
-    const fault = lane.faults.find((it) => Math.abs(offset(it.time)) < 5);
+    const offset = (mark) => (place - mark.from) / pixel;
+    const fault = lane.marks.find((it) => it.fault && Math.abs(offset(it)) < 5);
+    const end = lane.marks.find((it) => !it.fault && offset(it) > 0 && offset(it) < 64);
     const isHit = (slack) => (bar) => Math.abs(y - middleOf(bar)) <= ROW / 2 && bar.from - slack <= place && place <= bar.to + slack;
-    const isOnTheEnd = lane.end !== null && offset(lane.end) > 0 && offset(lane.end) < 64;
-    return (fault && { lane, fault }) ?? lane.bars.findLast(isHit(0)) ?? (isOnTheEnd ? { lane } : lane.bars.findLast(isHit(3 * pixel)));
+    return fault ?? lane.bars.findLast(isHit(0)) ?? end ?? lane.bars.findLast(isHit(3 * pixel));
   }
 
   listen(section) {
@@ -201,36 +216,10 @@ class Timeline {
     const field = this.part("find");
     field.addEventListener("input", () => field.setCustomValidity(""));
     field.addEventListener("keydown", (event) => {
-      if (event.key !== "Enter" || (/^\s*\d+\s*$/.test(field.value) && this.find(Number(field.value)))) return;
+      if (event.key !== "Enter" || this.find(parseRank(field.value))) return;
       field.setCustomValidity(`The ranks are 0 to ${this.model.data.world - 1}.`);
       field.reportValidity();
     });
-    section.querySelectorAll("canvas").forEach((canvas) => this.followPointer(canvas));
-  }
-
-  followPointer(canvas) {
-    let drag = null;
-    canvas.addEventListener("pointerdown", (event) => {
-      drag = { start: event.clientX, last: event.clientX, hasMoved: false };
-      canvas.setPointerCapture(event.pointerId);
-    });
-    canvas.addEventListener("pointermove", (event) => {
-      if (!drag) return void (canvas.style.cursor = this.itemAt(event) ? "pointer" : "");
-      drag.hasMoved ||= Math.abs(event.clientX - drag.start) > 3;
-      if (!drag.hasMoved) return;
-      this.pan((drag.last - event.clientX) / canvas.clientWidth);
-      drag.last = event.clientX;
-    });
-    canvas.addEventListener("pointerup", (event) => drag && !drag.hasMoved && this.select(this.itemAt(event)));
-    canvas.addEventListener("lostpointercapture", () => (drag = null));
-    // The wheel scrolls the page, until the user has clicked into the timeline.
-    canvas.addEventListener("wheel", (event) => {
-      const isSideways = Math.abs(event.deltaX) > Math.abs(event.deltaY);
-      const isZooming = event.ctrlKey || event.metaKey || (this.part("chart").matches(":focus") && this.height < innerHeight * 0.8);
-      if (!isSideways && !isZooming) return;
-      event.preventDefault();
-      if (isSideways) this.pan(event.deltaX / canvas.clientWidth);
-      else this.zoom(Math.exp(clamp(event.deltaY * (event.deltaMode ? 16 : 1), -50, 50) / 150), this.placeAt(event));
-    }, { passive: false });
+    section.querySelectorAll("canvas").forEach((canvas) => followPointers(canvas, this));
   }
 }
