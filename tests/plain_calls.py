@@ -27,6 +27,10 @@ class ByteOps:
     clone = staticmethod(bytearray)
 
     @staticmethod
+    def bind(plan, call, tensors):
+        return plan.bind(call, tensors)
+
+    @staticmethod
     def read(tensors):
         return b"".join(tensors)
 

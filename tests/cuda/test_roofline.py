@@ -15,6 +15,7 @@ from emulator.network.hardware import GPUS, gpu_named
 from emulator.scenario.cluster import build, read_cluster
 
 H100 = GPUS["h100"].gpu
+MATMUL = H100.matmul_efficiency
 # One FLOP a nanosecond, so that small tensors take long.
 SLOW = dataclasses.replace(H100, fp32=0.001, tf32=0.001)
 
@@ -45,9 +46,9 @@ def with_backward(work):
 
 
 WORK = {
-    "linear": (0.7, lambda: F.linear(ones(3, 5, 16), ones(8, 16), ones(8))),
-    "matmul": (0.7, lambda: ones(3, 5, 16) @ ones(3, 16, 7)),
-    "baddbmm": (0.7, lambda: torch.baddbmm(ones(1), ones(3, 5, 16), ones(3, 16, 7))),
+    "linear": (MATMUL, lambda: F.linear(ones(3, 5, 16), ones(8, 16), ones(8))),
+    "matmul": (MATMUL, lambda: ones(3, 5, 16) @ ones(3, 16, 7)),
+    "baddbmm": (MATMUL, lambda: torch.baddbmm(ones(1), ones(3, 5, 16), ones(3, 16, 7))),
     "conv": (0.5, lambda: F.conv2d(ones(2, 4, 9, 9), ones(6, 4, 3, 3), stride=2)),
     "transposed": (0.5, lambda: F.conv_transpose1d(ones(2, 4, 9), ones(4, 6, 3), stride=2)),
 }
@@ -74,7 +75,7 @@ def test_attention_counts_the_products_of_the_plain_formula():
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         attend()
     forward = time_of(attend)
-    assert forward * 0.45 == pytest.approx(counter.get_total_flops(), abs=1)
+    assert forward * H100.attention_efficiency == pytest.approx(counter.get_total_flops(), abs=1)
     assert time_of(with_backward(attend)) == pytest.approx(3.5 * forward, abs=4)
     causal = with_backward(lambda: attend(is_causal=True))
     assert time_of(causal) == pytest.approx(1.75 * forward, abs=4)
@@ -95,9 +96,9 @@ def matmul_time(dtype, nbytes=0):
 
 
 def test_the_slower_of_arithmetic_and_memory_decides():
-    assert 1.2e6 < matmul_time(torch.bfloat16) < 2e6
+    assert 1.5e6 < matmul_time(torch.bfloat16) < 2.5e6
     assert matmul_time(torch.bfloat16, 2**20) == matmul_time(torch.bfloat16)
-    assert 3e8 < matmul_time(torch.bfloat16, 10**12) < 4e8
+    assert 4e8 < matmul_time(torch.bfloat16, 10**12) < 5e8
 
 
 def test_tf32_is_used_where_the_program_allows_it():

@@ -23,5 +23,6 @@ def both_ways(scenario):
     if any("needs real tensors" in notice for notice in on_shapes.notices):
         return None
     # The whole report is cut to fit a screen, so torch's longer tracebacks change what it shows.
+    # Steps on shapes allocate nothing, and so have no profile.
     results = on_shapes, dryrank.run(scenario)
-    return tuple(comparable(result.to_dict() | {"text": None}) for result in results)
+    return tuple(comparable(it.to_dict() | {"text": None, "profile": None}) for it in results)

@@ -228,7 +228,7 @@ def test_no_score_matrix_is_counted_and_the_time_is_that_of_the_products():
 
     copies, milliseconds = alone(program)
     assert copies < 8  # the scores are 32 times the query
-    assert milliseconds == pytest.approx(0.004 + 4 * 2048**2 * 64 / (0.45 * 989e9), rel=0.02)
+    assert milliseconds == pytest.approx(0.004 + 4 * 2048**2 * 64 / (0.27 * 989e9), rel=0.02)
 
 
 def test_attention_runs_on_dtensors_and_under_context_parallelism():

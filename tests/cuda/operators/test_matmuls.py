@@ -163,5 +163,5 @@ def test_a_float8_product_takes_half_the_time_of_one_in_16_bits():
         torch.cuda.synchronize()
         return [events[at].elapsed_time(events[at + 1]) - 0.004 for at in range(2)]
 
-    expected = 2 * 1280**3 / (0.7 * 989e9)
+    expected = 2 * 1280**3 / (0.55 * 989e9)
     assert alone(program) == pytest.approx([expected, expected / 2], rel=0.02)
