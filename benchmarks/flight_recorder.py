@@ -111,7 +111,7 @@ def write_dumps(folder, world, count, is_mesh):
 
 
 def with_dryrank():
-    import dryrank.running.dump_import
+    import dryrank.running.incidents
 
     return lambda folder: dryrank.import_dumps(folder).culprits
 

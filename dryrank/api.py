@@ -210,19 +210,19 @@ def import_dumps(
     scenario: str | os.PathLike[str] | None = None,
     ignore: Iterable[str] = (),
 ) -> Result:
-    """Diagnose a real job from its Flight Recorder dumps. If none can be read, raises InputError.
+    """Diagnose a real job from its dumps, its logs or both. If none can be read, raises InputError.
 
     Args:
-        dumps: A folder, or files that each have their rank in their name.
-        scenario: Where to write a scenario that repeats the fault.
+        dumps: A folder, or files. A dump must have its rank in its name.
+        scenario: Where to write a scenario that repeats the fault, if a log shows one.
         ignore: Codes of findings to silence.
     """
-    from dryrank.running.dump_import import diagnose_dumps
+    from dryrank.running.incidents import diagnose_incident
 
     paths = options.as_list(dumps)
     if not all(isinstance(path, str | os.PathLike) for path in paths):
         raise InputError(f"`dumps` must be a path or a list of paths, not {dumps!r}")
-    found = diagnose_dumps([os.fspath(path) for path in paths], options.silenced_codes(ignore))
+    found = diagnose_incident([os.fspath(path) for path in paths], options.silenced_codes(ignore))
     if scenario is not None:
         check_outputs([OutputFile("`scenario`", scenario, FileKind.SCENARIO, YAML)], found.files)
         found.save_scenario(os.fspath(scenario))

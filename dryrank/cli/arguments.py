@@ -112,12 +112,17 @@ def _add_views(parser: argparse.ArgumentParser) -> None:
 def _add_import(commands: Any) -> None:
     parser = commands.add_parser(
         "import",
-        help="diagnose a real job from its Flight Recorder dumps",
-        description="Say why a job hung, from the dumps of its ranks, and make that a scenario.",
-        epilog="Exit status: 0 the dumps show no fault; 1 they show one; 2 bad input.",
+        help="diagnose a real job from its logs or Flight Recorder dumps",
+        description="Say why a job hung or failed, from its logs or dumps, and make it a scenario.",
+        epilog="Exit status: 0 no fault; 1 a fault; 2 bad input; 3 the files do not tell.",
     )
     add = parser.add_argument
-    add("paths", nargs="+", metavar="DUMPS", help="files, with the rank in each name, or a folder")
+    add(
+        "paths",
+        nargs="+",
+        metavar="FILE",
+        help="logs, dumps with their rank in their name, or a folder",
+    )
     add("-o", "--output", metavar="scenario.yaml", help="write a scenario that repeats the fault")
     add("--json", metavar="FILE", help="write the result to this file")
     _add_views(parser)

@@ -55,6 +55,27 @@ def exploration_bar(budget: float | None) -> Iterator[Callable[[int, float, str]
         yield update
 
 
+@contextlib.contextmanager
+def reading_bar() -> Iterator[Callable[[int, int], None] | None]:
+    """Gives a function that takes the bytes read and their total."""
+    if not _is_terminal(sys.stderr):
+        yield None
+        return
+    from rich.progress import BarColumn
+
+    drawn_at = monotonic()
+    with _display(sys.stderr, BarColumn(_BAR_WIDTH)) as display:
+        task = display.add_task("reading", total=1)
+
+        def update(done: int, total: int) -> None:
+            nonlocal drawn_at
+            if (now := monotonic()) >= drawn_at + _REDRAW_INTERVAL:
+                drawn_at, text = now, f"{done >> 20:,} of {total >> 20:,} MiB of logs"
+                display.update(task, completed=done / (total or 1), description=text, refresh=True)
+
+        yield update
+
+
 def _is_terminal(stream: TextIO | None) -> bool:
     return stream is not None and stream.isatty()
 

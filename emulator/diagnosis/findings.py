@@ -80,6 +80,7 @@ CODES = {
         Verdict.UNDECIDED: [
             "deadline",
             "inconclusive-dumps",
+            "inconclusive-log",
             "made-up-value",
             "no-data",
             "read-only-files",

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import codecs
+import io
 import os
+import pickle
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -18,6 +21,9 @@ from emulator.incidents.plain_data import FILE_BYTES, UnreadableDump
 from emulator.incidents.reading import MOST_RANKS, read_dump
 
 _SHOWN = 10
+_JSON_DUMP = re.compile(
+    rb'(\xef\xbb\xbf)?\s*[\[{].*"(entries|pg_config|profiling_name|nccl_comm_state)"', re.DOTALL
+)
 _RANK = r"rank[-_=.]?([0-9]+)"
 
 
@@ -55,10 +61,23 @@ def describe(skipped: list[SkippedFile]) -> list[str]:
     return lines
 
 
-def load_dumps(paths: Iterable[str]) -> DumpSet:
+def is_text(path: Path) -> bool:
+    """Whether the file may be a log. A dump in JSON has one of its keys near its start."""
+    try:
+        with path.open("rb") if path.is_file() else io.BytesIO() as file:
+            start = file.read(4096)
+    except OSError:
+        return False
+    if path.suffix == ".gz" or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return True
+    is_a_dump = start.startswith(pickle.PROTO) or _JSON_DUMP.match(start)
+    return bool(start) and not is_a_dump and b"\0" not in start.strip(b"\0")
+
+
+def load_dumps(files: Iterable[Path]) -> DumpSet:
     dump_set, interned, digests = DumpSet(), InternTable(), []
     chosen: dict[tuple[int, str], tuple[Path, Dump]] = {}  # by rank and backend
-    for path in _files(paths):
+    for path in files:
         rank = _rank_in(path)
         try:
             dump = read_dump(data := _content(path), interned)
@@ -80,9 +99,6 @@ def load_dumps(paths: Iterable[str]) -> DumpSet:
                 why = f"{fields.text(str(path))} is a later dump of rank {rank}"
                 dump_set.skipped.append(SkippedFile(str(dropped_path), why))
         chosen[rank, dump.backend] = path, dump
-    if not chosen:
-        reasons = "".join(f"\n  {line}" for line in describe(dump_set.skipped))
-        raise InputError(f"found no Flight Recorder dump{reasons}")
     for (rank, _), (_, dump) in sorted(chosen.items()):
         dump_set.dumps.setdefault(rank, []).append(dump)
     # A skipped file counts as a rank's damaged dump only if it is named like the good dumps.
@@ -96,7 +112,7 @@ def load_dumps(paths: Iterable[str]) -> DumpSet:
     return dump_set
 
 
-def _files(paths: Iterable[str]) -> list[Path]:
+def files_in(paths: Iterable[str]) -> list[Path]:
     found: list[Path] = []
 
     def keep_unreadable_folder(error: OSError) -> None:

@@ -80,11 +80,11 @@ def test_the_command_ignores_codes_that_commas_separate(command):
 
 
 def test_bad_input_is_status_2_with_its_cause(command, tmp_path):
-    (tmp_path / "notes.txt").write_text("hello")
+    (tmp_path / "notes.bin").write_bytes(b"no\0text")
     (dump := tmp_path / "copy" / "rank_0").parent.mkdir()
     for arguments, cause in [
         ([tmp_path / "nowhere"], "nowhere: No such file"),
-        ([tmp_path], "notes.txt was left out"),
+        ([tmp_path], "notes.bin was left out"),
         ([SAMPLE, "-o", tmp_path / "no/folder.yaml"], "there is no folder"),
     ]:
         status, _, said = command("import", *arguments)

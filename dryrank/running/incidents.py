@@ -1,0 +1,179 @@
+"""Building a `Result` from what a real job has left: its logs, its dumps, or both."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from dryrank.files.kinds import with_checksum
+from dryrank.files.writing import write_output
+from dryrank.report.records import RankResult
+from dryrank.report.sentences import unmet_unless_ok
+from dryrank.result import Result, diagnosed_result
+from dryrank.running.dump_import import DiagnosedDumps, diagnose_dumps
+from emulator.diagnosis.diagnose import Diagnosis
+from emulator.diagnosis.findings import Verdict
+from emulator.errors import InputError
+from emulator.incidents import fields
+from emulator.incidents.confidence import Confidence
+from emulator.incidents.files import DumpSet, describe, files_in, is_text, load_dumps
+from emulator.incidents.logs import rows
+from emulator.incidents.logs import scenario as of_logs
+from emulator.incidents.logs.causes import LogCause, find_cause
+from emulator.incidents.logs.ranks import JobLog, job_of
+from emulator.incidents.logs.reading import of_last_attempts, read_log
+from emulator.incidents.logs.records import Evidence
+from emulator.model.trace.trace import Trace
+from emulator.model.trace.waits import RankEnd, Status
+
+ShowProgress = Callable[[int, int], object]  # takes the bytes of logs read, and their total
+
+
+class Incident(NamedTuple):
+    result: Result
+    files: list[Path]  # that were read, and that no output may replace
+    scenario: Callable[[], str] | None  # None if there is no cause to repeat
+
+    def save_scenario(self, file: str) -> None:
+        if self.scenario is not None:
+            write_output(file, with_checksum(self.scenario()))
+
+
+@contextlib.contextmanager
+def _gc_disabled() -> Iterator[None]:
+    """Otherwise the collector takes most of the time, walking each dump's entries over and over."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_gc_disabled()
+def diagnose_incident(
+    paths: Sequence[str], silenced: Collection[str], show_progress: ShowProgress | None = None
+) -> Incident:
+    files = of_last_attempts(given := files_in(paths))
+    texts = list(filter(is_text, files))
+    evidence = _read_logs(texts, show_progress)
+    evidence.has_earlier_attempts |= len(files) < len(set(given))
+    quoted = {record.quotation.file for record in evidence.records.values()}
+    logs = [path for path in texts if fields.text(str(path)) in quoted]
+    dump_set = load_dumps(path for path in files if fields.text(str(path)) not in quoted)
+    if not (dump_set.dumps or texts):
+        reasons = "".join(f"\n  {line}" for line in describe(dump_set.skipped))
+        raise InputError(f"found no Flight Recorder dump and no log{reasons}")
+    name = fields.text(paths[0]) + (" and others" if len(paths) > 1 else "")
+    dumps = diagnose_dumps(dump_set, silenced) if dump_set.dumps else None
+    if dumps is not None:
+        if not logs:
+            return _of_dumps(name, dumps, dump_set.files)
+        evidence.name_world(dumps.imported.job.world)
+    empty = [path for path in files if path.is_file() and not path.stat().st_size]
+    job = job_of(evidence, [fields.text(str(path)) for path in (*texts, *empty)])
+    cause, read = find_cause(job), [*dump_set.files, *(logs if dumps else texts)]
+    if (
+        dumps is not None
+        and dumps.diagnosis.culprits
+        and cause.finding.verdict is not Verdict.CRASH
+    ):
+        return _of_dumps(name, _with_lines(dumps, job, cause), read)
+    incident = _of_logs(name, job, cause, dumps, silenced, _notes(evidence, dump_set, texts))
+    return incident._replace(files=read)
+
+
+def _read_logs(files: Sequence[Path], show_progress: ShowProgress | None) -> Evidence:
+    evidence, done, total = Evidence(), 0, sum(path.stat().st_size for path in files)
+
+    def note_progress(count: int) -> None:
+        nonlocal done
+        done += count
+        if show_progress is not None:
+            show_progress(done, total)
+
+    for path in files:
+        read_log(path, evidence, note_progress)
+    return evidence
+
+
+def _notes(evidence: Evidence, dump_set: DumpSet, texts: Collection[Path]) -> list[str]:
+    logs = set(map(str, texts))
+    skipped = describe([it for it in dump_set.skipped if it.file not in logs])
+    restarts = "the launcher restarted the ranks, and this is of their last attempt"
+    return [restarts] * evidence.has_earlier_attempts + skipped
+
+
+def _result(name: str, trace: Trace, diagnosis: Diagnosis, confidence: Confidence) -> Result:
+    return diagnosed_result(
+        trace,
+        diagnosis,
+        seed=0,
+        ranks=[
+            RankResult(rank, end.status.value, None, "", "") for rank, end in trace.ends.items()
+        ],
+        values=[None] * trace.world,
+        name=name,
+        mode="imported",
+        unmet=unmet_unless_ok(diagnosis.outcome),
+        confidence=confidence.name.lower(),
+    )
+
+
+def _of_dumps(name: str, dumps: DiagnosedDumps, files: list[Path]) -> Incident:
+    def scenario() -> str:
+        from emulator.incidents.scenarios.writing import write_scenario  # late, for pydantic
+
+        return write_scenario(dumps.imported, dumps.cause)
+
+    return Incident(
+        _result(name, dumps.imported.trace, dumps.diagnosis, dumps.confidence), files, scenario
+    )
+
+
+def _with_lines(dumps: DiagnosedDumps, job: JobLog, cause: LogCause) -> DiagnosedDumps:
+    """Dumps tell more of a hang or a mismatch than logs do."""
+    blames = bool(cause.finding.culprits)
+    notice = f"by the logs alone, {cause.finding.message}" if blames else "the logs name no culprit"
+    dumps.imported.trace.notices += [notice, *rows.notes_of(job)]
+    return dumps
+
+
+def _of_logs(
+    name: str,
+    job: JobLog,
+    cause: LogCause,
+    dumps: DiagnosedDumps | None,
+    silenced: Collection[str],
+    notes: list[str],
+) -> Incident:
+    """A rank's own failure comes before all that dumps can show."""
+    finding = cause.finding
+    if dumps is None:
+        digest = xxhash.xxh3_128_hexdigest(ascii(finding).encode())
+        trace = Trace(job.world, is_real=True, is_imported=True, deterministic=False, digest=digest)
+        trace.ends = {rank: RankEnd(_status(job, rank), 0) for rank in range(job.world)}
+    else:
+        trace = dumps.imported.trace
+        trace.world = max(trace.world, job.world)
+        trace.ends |= {rank: RankEnd(Status.STUCK, 0) for rank in range(len(trace.ends), job.world)}
+    sure = f"confidence is {cause.confidence.name.lower()}: {cause.why}"
+    trace.notices = [sure] * bool(finding.culprits) + [*rows.notes_of(job), *notes]
+    found = [finding, *(dumps.diagnosis.findings if dumps else ())]
+    shown = [it for it in found if it.code not in silenced]
+    diagnosis = Diagnosis(finding.verdict.value, finding.culprits, shown, [])
+    scenario = (lambda: of_logs.write_scenario(job, finding)) if finding.culprits else None
+    return Incident(_result(name, trace, diagnosis, cause.confidence), [], scenario)
+
+
+def _status(job: JobLog, rank: int) -> Status:
+    log = job.ranks.get(rank)
+    if log is not None and (log.errors or log.timeout or (log.exit and log.exit.code > 0)):
+        return Status.FAILED
+    return Status.KILLED if log is not None and log.exit else Status.STUCK

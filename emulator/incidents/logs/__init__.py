@@ -1,0 +1,1 @@
+"""Diagnosing a real job from its text logs."""

@@ -1,0 +1,142 @@
+"""What a log says, one record for each statement that matters."""
+
+from __future__ import annotations
+
+import enum
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from emulator.incidents.logs.lines import Line, Source
+from emulator.model.source import Frame
+
+MOST_RECORDS = 500_000
+_LONGEST_QUOTATION = 300
+# The folders of torch's build machine would fill a quotation before its message begins.
+_BUILD_FOLDERS = re.compile(r"(?<=[\[ ])[./][^\s\]]{1,200}/(?=\w{1,60}\.(?:cc|cpp|h):\d)")
+
+
+class QuotedFrame(Frame):
+    """A line whose text comes from the log, and not from a file on this machine."""
+
+    text = ""
+
+    @classmethod
+    def of(cls, file: str, line: int, text: str, function: str = "") -> QuotedFrame:
+        (frame := cls(file, line, function)).text = text.strip()[:_LONGEST_QUOTATION]
+        return frame
+
+
+def quoted(line: Line, start: int = 0) -> QuotedFrame:
+    text = _BUILD_FOLDERS.sub("", line.text[start : start + 2 * _LONGEST_QUOTATION])
+    return QuotedFrame.of(line.source.file, line.number, text)
+
+
+class GroupName(NamedTuple):
+    """As in the prefix of NCCL's lines. Older releases give less."""
+
+    number: str  # among the process's own groups
+    name: str = ""  # the same on all members
+    description: str = ""
+
+    @property
+    def is_default(self) -> bool:
+        return self.description == "default_pg" or (self.number == "0" and not self.description)
+
+
+@dataclass
+class Record:
+    quotation: QuotedFrame
+
+
+@dataclass
+class Timeout(Record):
+    """NCCL's watchdog has given up on an operation."""
+
+    position: int  # in the group
+    seq: int
+    operation: str  # such as ALLREDUCE
+    sizes: tuple[int, ...]  # the elements in and out, if the release gives them
+    milliseconds: int
+    group: GroupName | None = None
+    frames: list[Frame] = field(default_factory=list)  # innermost first
+
+
+@dataclass
+class Progress(Record):
+    """The numbers of a rank's latest collectives on the default group."""
+
+    position: int
+    enqueued: int
+    completed: int
+
+
+class Cause(enum.Enum):
+    """Why a rank raised an error."""
+
+    OWN = enum.auto()
+    PEERS = enum.auto()  # it waited for other ranks in vain, or lost one
+    TEARDOWN = enum.auto()
+
+
+@dataclass
+class Error(Record):
+    kind: str
+    message: str
+    cause: Cause
+    frames: list[Frame] = field(default_factory=list)  # innermost first
+    is_uncaught: bool = False  # torch's hook for uncaught errors has printed it
+
+
+@dataclass
+class Exit(Record):
+    """A launcher says how a rank has ended."""
+
+    code: int  # negative for a signal
+    pid: int | None = None
+
+
+@dataclass
+class Remark(Record):
+    """A line that names no culprit, but that a reader should see."""
+
+    meaning: str
+    is_of_a_rank: bool = True  # otherwise the meaning is a whole sentence
+
+
+@dataclass
+class Evidence:
+    """Only each writer's first record of a kind is kept, so that memory is bounded."""
+
+    records: dict[tuple[Source, type, object], Record] = field(default_factory=dict)
+    ranks_named: dict[Source, set[int]] = field(default_factory=dict)  # by a writer's own lines
+    ended_pids: set[int] = field(default_factory=set)  # by the launcher, after another's failure
+    least_world: int = 0
+    is_world_known: bool = False
+    is_folded: bool = False  # Ray has left out lines that repeat
+    has_earlier_attempts: bool = False
+
+    def add(self, source: Source, record: Record, key: object = None) -> Record:
+        """Returns the record that is kept."""
+        if len(self.records) >= MOST_RECORDS:
+            return self.records.get((source, type(record), key), record)
+        return self.records.setdefault((source, type(record), key), record)
+
+    def name_rank(self, source: Source, rank: int) -> None:
+        """Two are enough to tell that a writer is no single rank."""
+        self.least_world = max(self.least_world, rank + 1)
+        if len(self.ranks_named) < MOST_RECORDS:
+            named = self.ranks_named.setdefault(source._replace(rank=None), set())
+            if len(named) < 2:
+                named.add(rank)
+
+    def forget(self, file: str) -> None:
+        self.records = {key: it for key, it in self.records.items() if key[0].file != file}
+        self.has_earlier_attempts = True
+
+    def end_pid(self, pid: int) -> None:
+        if len(self.ended_pids) < MOST_RECORDS:
+            self.ended_pids.add(pid)
+
+    def name_world(self, world: int) -> None:
+        self.least_world, self.is_world_known = max(self.least_world, world), True
