@@ -24,6 +24,8 @@ _SHOWN = 10
 _JSON_DUMP = re.compile(
     rb'(\xef\xbb\xbf)?\s*[\[{].*"(entries|pg_config|profiling_name|nccl_comm_state)"', re.DOTALL
 )
+# A log has runs of zeros too, where several nodes have appended to it.
+_BINARY = re.compile(rb"\A[^\0].{0,14}\0|[\x01-\x06\x0e-\x1a]", re.DOTALL)
 _RANK = r"rank[-_=.]?([0-9]+)"
 
 
@@ -71,7 +73,7 @@ def is_text(path: Path) -> bool:
     if path.suffix == ".gz" or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return True
     is_a_dump = start.startswith(pickle.PROTO) or _JSON_DUMP.match(start)
-    return bool(start) and not is_a_dump and b"\0" not in start.strip(b"\0")
+    return bool(start) and not is_a_dump and not (b"\0" in start and _BINARY.search(start))
 
 
 def load_dumps(files: Iterable[Path]) -> DumpSet:

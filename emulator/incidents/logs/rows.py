@@ -73,7 +73,7 @@ def exit_text(ended: Exit) -> str:
 def describe(record: Record) -> str:
     match record:
         case Timeout():
-            size = f" of {record.sizes[0]:,} elements" if record.sizes else ""
+            size = f", with {wording.count(record.sizes[0], 'element')}" if record.sizes else ""
             waited = wording.duration(record.milliseconds * MILLISECOND)
             return f"timed out after {waited} in {operation_of(record)}{size}"
         case Error(cause=Cause.PEERS):

@@ -70,6 +70,7 @@ FORMS = {
     "CRLF": lambda texts: joined(texts).replace("\n", "\r\n"),
     "UTF-16": lambda texts: joined(texts).encode("utf-16"),
     "stray bytes": lambda texts: b"\xff\xc3 \x80\n" + joined(texts).encode(),
+    "runs of zeros": lambda texts: joined(texts).replace("\n", "\n\0\0\0"),
     "gzip": lambda texts: {"job.log.gz": gzip.compress(joined(texts).encode())},
     "a file for each node": lambda texts: {
         f"node{node}.log": "".join(texts[rank] for rank in range(4 * node, 4 * node + 4))
