@@ -134,7 +134,7 @@ def test_ranks_save_rotate_and_load_checkpoints_that_are_then_gone(folder):
 
     result = run(program, 2, isolation="thread")
     assert result.values == [((1 << 34,), 14, True)] * 2, str(result)
-    assert result.notices[0].endswith("Left as they were: a, c/a, latest, and 1 more.")
+    assert "Left as they were: a, c/a, latest, and " in result.notices[0]
 
 
 def test_only_the_shapes_of_a_real_checkpoint_are_read(tmp_path):

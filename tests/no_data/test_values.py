@@ -173,6 +173,11 @@ LAYERS = {
     "sync-batch-norm": lambda: nn.SyncBatchNorm(64).cuda()(large(8, 64, 16, 16)),
     "convolution": lambda: nn.Conv2d(64, 64, 3, groups=4).cuda()(large(8, 64, 16, 16)),
     "transformer": attend_with_a_mask,
+    "grouped-product": lambda: torch._grouped_mm(
+        large(512, 68, requires_grad=True),
+        large(2, 132, 68, requires_grad=True).mT,
+        torch.tensor([256, 512], dtype=torch.int32).cuda(),
+    ),
     "flex-attention": lambda: flex_attention(*[large(1, 2, 256, 64, requires_grad=True)] * 3),
 }
 

@@ -98,10 +98,22 @@ def _make_plan(operator: Operator, args: Args, kwargs: Kwargs, written: list[Ten
 def _on_meta(operator: Operator, args: Args, kwargs: Kwargs) -> Outline:
     """An operator of CUDA's alone may have no meta kernel, but its stand-in is made of others."""
     trial = map_tensors(args, kwargs, lambda it: Geometry.of(it).empty("meta"))
+    kernel = _grouped_on_meta if operator.name == "_grouped_mm" else operator.func._op
     try:
-        return try_out(operator._replace(kernel=operator.func._op), *trial)
+        return try_out(operator._replace(kernel=kernel), *trial)
     except NotImplementedError:
         return try_out(describe(operator.func), *trial)
+
+
+def _grouped_on_meta(left: Tensor, right: Tensor, offs: Tensor | None = None, *rest: Any) -> Any:
+    """torch's meta kernel takes only bfloat16, and its real ones also float16 and float32."""
+    if left.dtype != right.dtype or left.dtype not in (torch.float16, torch.float32):
+        return _aten._grouped_mm(left, right, offs, *rest)
+    aligned = [
+        _empty_meta((*it.shape[:-1], 8 * it.shape[-1]), torch.bfloat16)[..., : it.shape[-1]]
+        for it in (left, right)
+    ]
+    return _aten._grouped_mm(aligned[0], aligned[1], offs).to(left.dtype)
 
 
 def try_to_skip(

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import gc
 import logging
 import logging.handlers
 import os
@@ -345,6 +346,7 @@ def test_a_server_thread_does_not_hide_a_hang():
         else:
             threading.Event().wait()
 
+    gc.collect()  # ends the thread of any earlier test's queue, which might have set the event
     result = run(program, isolation="process", outside_wait=0.5)
     assert verdict(result) == ("hang", "blocked-outside", [1]), str(result)
     assert "the thread 'download' was blocked or busy" in " ".join(str(result).split())
