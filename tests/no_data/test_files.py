@@ -4,6 +4,7 @@ import functools
 import glob
 import io
 import os
+import pickle
 import random
 import shutil
 import sqlite3
@@ -135,6 +136,30 @@ def test_ranks_save_rotate_and_load_checkpoints_that_are_then_gone(folder):
     result = run(program, 2, isolation="thread")
     assert result.values == [((1 << 34,), 14, True)] * 2, str(result)
     assert "Left as they were: a, c/a, latest, and " in result.notices[0]
+
+
+class LazyTensor:
+    is_meta = False
+
+    def __init__(self, *rebuilt):
+        self.rebuilt = rebuilt
+
+    @classmethod
+    def __torch_function__(cls, func, types, args, kwargs=None):
+        return func(torch._utils._rebuild_tensor_v2(*args[0].rebuilt))
+
+
+class LazyUnpickler(pickle.Unpickler):
+    def find_class(self, module, name):
+        return LazyTensor if name == "_rebuild_tensor_v2" else super().find_class(module, name)
+
+
+def test_a_lazy_unpickler_loads_what_was_made_up():
+    def program(rank):
+        saved = pickle.dumps([weight := torch.ones(1 << 30), weight.sum()])
+        return [tuple(it.shape) for it in LazyUnpickler(io.BytesIO(saved)).load()]
+
+    assert values(program) == [[(1 << 30,), ()]]
 
 
 def test_only_the_shapes_of_a_real_checkpoint_are_read(tmp_path):

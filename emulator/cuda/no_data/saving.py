@@ -37,15 +37,21 @@ def made_up_tensor(
             tensor = absent_tensor(like)
         else:
             tensor = graded_tensor(like.filled(int(dtype.is_floating_point)), Grade.MADE_UP)
-    gpu = tag_of(located)
+    gpu = tag_of(_loaded(located))
     return (tensor if gpu is None else place(tensor, gpu)).requires_grad_(requires_grad)
 
 
 def graded_tensor(tensor: Tensor, grade: int) -> Tensor:
     if (gpus := current_gpus()) is not None and not gpus.has_data:
+        tensor = _loaded(tensor)
         with no_torch_function():
             marks.raise_grade(tensor, Grade(grade))
     return tensor
+
+
+def _loaded(tensor: Any) -> Tensor:
+    """A lazy unpickler gives objects that load their tensor when a torch function needs it."""
+    return tensor if isinstance(tensor, Tensor) else torch.detach(tensor)
 
 
 class _Reduced:
