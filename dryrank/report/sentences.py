@@ -20,8 +20,9 @@ _MAX_INJECTIONS = _MAX_SHRUNK_ATTEMPTS = 4
 def render_summary(outcome: str, trace: Trace) -> str:
     ranks = wording.count(trace.world, "rank")
     if trace.is_imported:
-        shown = "no fault" if outcome == "ok" else "a fault"
-        return f"{outcome}: the dumps show {shown} in a job of {ranks}"
+        shown = {"ok": "no fault", "undecided": "no cause"}.get(outcome, "a fault")
+        source = "the dumps show" if trace.groups or outcome == "ok" else "the log shows"
+        return f"{outcome}: {source} {shown} in a job of {ranks}"
     finished = sum(end.status is Status.FINISHED for end in trace.ends.values())
     if outcome == "ok" and finished < trace.world:
         ranks = f"{finished} of {ranks}"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from dryrank.files.kinds import with_checksum
+from dryrank.files.kinds import YAML_SUFFIXES, is_a_report_or_replay, with_checksum
 from dryrank.files.writing import write_output
 from dryrank.report.records import RankResult
 from dryrank.report.sentences import unmet_unless_ok
@@ -20,13 +20,15 @@ from emulator.diagnosis.diagnose import Diagnosis
 from emulator.diagnosis.findings import Verdict
 from emulator.errors import InputError
 from emulator.incidents import fields
-from emulator.incidents.confidence import Confidence
+from emulator.incidents.confidence import HIGH, Confidence
 from emulator.incidents.files import DumpSet, describe, files_in, is_text, load_dumps
 from emulator.incidents.logs import rows
 from emulator.incidents.logs import scenario as of_logs
-from emulator.incidents.logs.causes import LogCause, find_cause
+from emulator.incidents.logs.attempts import of_last_attempts
+from emulator.incidents.logs.blame import LogCause
+from emulator.incidents.logs.causes import find_cause
 from emulator.incidents.logs.ranks import JobLog, job_of
-from emulator.incidents.logs.reading import of_last_attempts, read_log
+from emulator.incidents.logs.reading import LAST_ATTEMPT, read_log
 from emulator.incidents.logs.records import Evidence
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import RankEnd, Status
@@ -61,9 +63,10 @@ def diagnose_incident(
     paths: Sequence[str], silenced: Collection[str], show_progress: ShowProgress | None = None
 ) -> Incident:
     files = of_last_attempts(given := files_in(paths))
-    texts = list(filter(is_text, files))
+    texts = list(filter(_may_be_a_log, files))
     evidence = _read_logs(texts, show_progress)
-    evidence.has_earlier_attempts |= len(files) < len(set(given))
+    if len(files) < len(given):
+        evidence.notes[LAST_ATTEMPT] = None
     quoted = {record.quotation.file for record in evidence.records.values()}
     logs = [path for path in texts if fields.text(str(path)) in quoted]
     dump_set = load_dumps(path for path in files if fields.text(str(path)) not in quoted)
@@ -72,21 +75,30 @@ def diagnose_incident(
         raise InputError(f"found no Flight Recorder dump and no log{reasons}")
     name = fields.text(paths[0]) + (" and others" if len(paths) > 1 else "")
     dumps = diagnose_dumps(dump_set, silenced) if dump_set.dumps else None
-    if dumps is not None:
-        if not logs:
-            return _of_dumps(name, dumps, dump_set.files)
-        evidence.name_world(dumps.imported.job.world)
+    if dumps is not None and not logs:
+        return _of_dumps(name, dumps, dump_set.files)
     empty = [path for path in files if path.is_file() and not path.stat().st_size]
-    job = job_of(evidence, [fields.text(str(path)) for path in (*texts, *empty)])
+    names = [fields.text(str(path)) for path in (*texts, *empty)]
+    job = job_of(evidence, names, dumps.imported.job.world if dumps else 0)
     cause, read = find_cause(job), [*dump_set.files, *(logs if dumps else texts)]
-    if (
-        dumps is not None
-        and dumps.diagnosis.culprits
-        and cause.finding.verdict is not Verdict.CRASH
-    ):
+    if dumps is not None and _dumps_decide(dumps, job, cause):
         return _of_dumps(name, _with_lines(dumps, job, cause), read)
     incident = _of_logs(name, job, cause, dumps, silenced, _notes(evidence, dump_set, texts))
     return incident._replace(files=read)
+
+
+def _may_be_a_log(path: Path) -> bool:
+    """A job's folder also holds its code, and earlier reports that quote its log."""
+    is_code = path.suffix in (".py", *YAML_SUFFIXES)
+    return not is_code and is_text(path) and not is_a_report_or_replay(path)
+
+
+def _dumps_decide(dumps: DiagnosedDumps, job: JobLog, cause: LogCause) -> bool:
+    """They tell more of a hang or a mismatch, but nothing of a rank's own failure before it."""
+    if dumps.cause is None:
+        return not (job.shows_a_failure or cause.finding.culprits)
+    agree = not set(cause.finding.culprits).isdisjoint(dumps.cause.culprits)
+    return cause.finding.verdict is not Verdict.CRASH or not (agree or cause.confidence is HIGH)
 
 
 def _read_logs(files: Sequence[Path], show_progress: ShowProgress | None) -> Evidence:
@@ -106,8 +118,7 @@ def _read_logs(files: Sequence[Path], show_progress: ShowProgress | None) -> Evi
 def _notes(evidence: Evidence, dump_set: DumpSet, texts: Collection[Path]) -> list[str]:
     logs = set(map(str, texts))
     skipped = describe([it for it in dump_set.skipped if it.file not in logs])
-    restarts = "the launcher restarted the ranks, and this is of their last attempt"
-    return [restarts] * evidence.has_earlier_attempts + skipped
+    return [*evidence.notes, *skipped]
 
 
 def _result(name: str, trace: Trace, diagnosis: Diagnosis, confidence: Confidence) -> Result:
@@ -138,7 +149,6 @@ def _of_dumps(name: str, dumps: DiagnosedDumps, files: list[Path]) -> Incident:
 
 
 def _with_lines(dumps: DiagnosedDumps, job: JobLog, cause: LogCause) -> DiagnosedDumps:
-    """Dumps tell more of a hang or a mismatch than logs do."""
     blames = bool(cause.finding.culprits)
     notice = f"by the logs alone, {cause.finding.message}" if blames else "the logs name no culprit"
     dumps.imported.trace.notices += [notice, *rows.notes_of(job)]
@@ -153,7 +163,6 @@ def _of_logs(
     silenced: Collection[str],
     notes: list[str],
 ) -> Incident:
-    """A rank's own failure comes before all that dumps can show."""
     finding = cause.finding
     if dumps is None:
         digest = xxhash.xxh3_128_hexdigest(ascii(finding).encode())

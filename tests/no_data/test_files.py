@@ -139,7 +139,7 @@ def test_ranks_save_rotate_and_load_checkpoints_that_are_then_gone(folder):
 
 
 class LazyTensor:
-    is_meta = False
+    is_meta = True  # until it is loaded
 
     def __init__(self, *rebuilt):
         self.rebuilt = rebuilt
@@ -157,9 +157,9 @@ class LazyUnpickler(pickle.Unpickler):
 def test_a_lazy_unpickler_loads_what_was_made_up():
     def program(rank):
         saved = pickle.dumps([weight := torch.ones(1 << 30), weight.sum()])
-        return [tuple(it.shape) for it in LazyUnpickler(io.BytesIO(saved)).load()]
+        return [(it.numel(), it.is_meta) for it in LazyUnpickler(io.BytesIO(saved)).load()]
 
-    assert values(program) == [[(1 << 30,), ()]]
+    assert values(program) == [[(1 << 30, False), (1, False)]]
 
 
 def test_only_the_shapes_of_a_real_checkpoint_are_read(tmp_path):

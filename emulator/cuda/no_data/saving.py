@@ -30,14 +30,14 @@ def made_up_tensor(
     Where there is no run without data, as in its caller, the result is a meta tensor.
     """
     like, gpus = Geometry(dtype, size, strides), current_gpus()
-    if gpus is None or gpus.has_data or located.is_meta:
+    if gpus is None or gpus.has_data or (located := _loaded(located)).is_meta:
         return like.empty("meta").requires_grad_(requires_grad)
     with as_a_kernel():
         if marks.is_large(torch.Size(size).numel(), dtype):
             tensor = absent_tensor(like)
         else:
             tensor = graded_tensor(like.filled(int(dtype.is_floating_point)), Grade.MADE_UP)
-    gpu = tag_of(_loaded(located))
+    gpu = tag_of(located)
     return (tensor if gpu is None else place(tensor, gpu)).requires_grad_(requires_grad)
 
 

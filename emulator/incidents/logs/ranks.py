@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import signal
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -22,7 +21,9 @@ from emulator.incidents.logs.records import (
 )
 from emulator.incidents.reading import MOST_RANKS
 
-_RANK_IN_A_NAME = re.compile(r"rank[-_=.]?(\d{1,6})", re.IGNORECASE)
+_RANK_IN_A_NAME = re.compile(
+    r"(?<!node)(?<!node[-_])(?<!local[-_])rank[-_=.]?(\d{1,6})", re.IGNORECASE
+)
 _LAST_NUMBER = re.compile(r"(\d{1,6})\D*$")
 _OF_EQUAL_PARTS = "ALLGATHER", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE"
 
@@ -47,8 +48,8 @@ class RankLog:
             case Progress():
                 self.progress = self.progress or record
             case Error():
-                known = self.errors.setdefault(record.cause, record)
-                known.is_uncaught |= record.is_uncaught
+                if record.says_more_than(self.errors.setdefault(record.cause, record)):
+                    self.errors[record.cause] = record
             case Exit():
                 self.exit = self.exit or record
             case Remark():
@@ -60,75 +61,103 @@ class JobLog:
     world: int
     is_world_known: bool  # otherwise there may be more ranks
     is_folded: bool
+    has_gaps: bool  # so that a rank may only seem to be silent
     ranks: dict[int, RankLog]
     unplaced: list[Record]  # of no rank that the log names
+
+    @property
+    def timeouts(self) -> dict[int, Timeout]:
+        return {rank: log.timeout for rank, log in self.ranks.items() if log.timeout}
 
     @property
     def is_empty(self) -> bool:
         return not (self.ranks or self.unplaced)
 
+    @property
+    def shows_a_failure(self) -> bool:
+        """An error that may have been caught is none."""
+        logs = self.ranks.values()
+        errors = [*self.unplaced, *(error for log in logs for error in log.errors.values())]
+        return any(log.timeout or log.progress or log.exit or log.remarks for log in logs) or any(
+            not isinstance(it, Error) or it.is_uncaught or it.cause is not Cause.OWN
+            for it in errors
+        )
 
-def job_of(evidence: Evidence, files: Collection[str]) -> JobLog:
-    of_files = _ranks_of_files(evidence, files)
+
+def job_of(evidence: Evidence, files: Collection[str], world_of_dumps: int = 0) -> JobLog:
+    of_writers = _ranks_of_writers(evidence, files)
     ranks, unplaced = defaultdict[int, RankLog](RankLog), []
     for (source, _, _), record in evidence.records.items():
-        if isinstance(record, Exit) and record.pid in evidence.ended_pids:
-            record.code = -signal.SIGTERM  # also if the launcher had to kill it
-        rank = _rank_of(source, record, evidence, of_files)
+        rank = _rank_of(source, record, of_writers)
         if rank is None or rank >= MOST_RANKS:
             unplaced.append(record)
         else:
             ranks[rank].add(record)
     sized = [it for log in ranks.values() if (it := log.timeout) and _members_in(it)]
-    counts = *map(_members_in, sized), *(rank + 1 for rank in (*ranks, *of_files.values()))
-    world = max(evidence.least_world, 1, *counts)
-    is_known = evidence.is_world_known or any(it.group and it.group.is_default for it in sized)
+    counts = *map(_members_in, sized), *(rank + 1 for rank in (*ranks, *of_writers.values()))
+    seen = max(evidence.least_world, world_of_dumps, 1, *counts)
+    is_known = bool(world_of_dumps) or any(it.group and it.group.is_default for it in sized)
+    # A `world_size` may be that of a checkpoint, so it is believed only about one more rank.
+    stated = 0 if is_known else min((it for it in evidence.stated_worlds if it >= seen), default=0)
     return JobLog(
-        min(world, MOST_RANKS), is_known, evidence.is_folded, dict(sorted(ranks.items())), unplaced
+        min(max(seen, stated), MOST_RANKS),
+        is_known or bool(stated),
+        evidence.is_folded,
+        evidence.is_folded or evidence.has_gaps or stated > seen + 1,
+        dict(sorted(ranks.items())),
+        unplaced,
     )
 
 
-def _rank_of(
-    source: Source, record: Record, evidence: Evidence, of_files: dict[str, int]
-) -> int | None:
+def _rank_of(source: Source, record: Record, of_writers: dict[Source, int]) -> int | None:
     position = record.position if isinstance(record, Timeout | Progress) else None
     if isinstance(record, Progress) or (
         isinstance(record, Timeout) and record.group and record.group.is_default
     ):
         return position
-    if source.rank is not None:
+    if source.rank is not None or isinstance(record, Exit):
         return source.rank
-    if source.labels and len(named := evidence.ranks_named.get(source, ())) == 1:
-        return next(iter(named))
-    if source.file in of_files:
-        return of_files[source.file]
+    if (rank := of_writers.get(source, of_writers.get(Source(source.file)))) is not None:
+        return rank
     # Up to torch 2.2 a line has nothing else. In a subgroup, the position is not the rank.
     return position if isinstance(record, Timeout) and record.group is None else None
 
 
-def _ranks_of_files(evidence: Evidence, files: Collection[str]) -> dict[str, int]:
-    """Returns the files that each hold one rank's output. A node's file has a number too."""
-    named: defaultdict[str, set[int]] = defaultdict(set)
+def _ranks_of_writers(evidence: Evidence, files: Collection[str]) -> dict[Source, int]:
+    """Returns the files and the prefixes that are each of one rank. A node's has a number too."""
+    named, positions = defaultdict[Source, set[int]](set), defaultdict[Source, set[int]](set)
     for source, ranks in evidence.ranks_named.items():
-        named[source.file] |= ranks
-    positions: defaultdict[str, set[int]] = defaultdict(set)
+        for writer in {source, Source(source.file)}:
+            named[writer] |= ranks
+    writers, launchers = set(map(Source, files)), set()
     for (source, _, _), record in evidence.records.items():
-        if isinstance(record, Timeout):
-            positions[source.file].add(record.position)
-        elif isinstance(record, Exit):
-            positions[source.file] |= {-1, -2}  # a launcher's
-    single = [file for file in files if len(named[file]) < 2 and len(positions[file]) < 2]
-    said = {file: _RANK_IN_A_NAME.findall("/".join(PurePath(file).parts[-2:])) for file in single}
-    numbers = {file: int(found[-1]) for file, found in said.items() if found}
-    if not numbers and len(single) == len(files) > 1:
-        last = {file: _LAST_NUMBER.search(file) for file in files}
-        numbers = {file: int(found[1]) for file, found in last.items() if found}
-        is_a_count = set(numbers.values()) == set(range(len(set(numbers.values()))))
-        if not is_a_count or any(named[file] - {number} for file, number in numbers.items()):
-            numbers = {}
-    agreeing = {file: rank for file, rank in numbers.items() if named[file] <= {rank}}
-    by_content = {file: min(named[file]) for file in single if named[file] and len(files) > 1}
-    return {file: rank for file, rank in (by_content | agreeing).items() if rank < MOST_RANKS}
+        writers.add(source._replace(rank=None))
+        if isinstance(record, Exit):
+            launchers.add(Source(source.file))
+        elif isinstance(record, Timeout) and source.rank is None:
+            for writer in {source, Source(source.file)}:
+                positions[writer].add(record.position)
+    writers -= launchers
+    single = {it for it in writers if len(named[it]) < 2 and len(positions[it]) < 2}
+    found = {it: min(named[it]) for it in single if named[it] and (it.labels or len(files) > 1)}
+    shown = {writer: named[writer] or positions[writer] for writer in writers}
+    for has_labels in (False, True):
+        found |= _numbered({it: shown[it] for it in writers if bool(it.labels) == has_labels})
+    for writer in single:
+        said = _RANK_IN_A_NAME.findall("/".join(PurePath(writer.file).parts[-2:]))
+        if said and not writer.labels and named[writer] <= {int(said[-1])}:
+            found[writer] = int(said[-1])
+    return {writer: rank for writer, rank in found.items() if rank < MOST_RANKS}
+
+
+def _numbered(shown: dict[Source, set[int]]) -> dict[Source, int]:
+    """The writers' numbers are their ranks if all lines that tell agree, and not only for 0."""
+    last = {it: _LAST_NUMBER.search(it.labels[-1] if it.labels else it.file) for it in shown}
+    numbers = {writer: int(found[1]) for writer, found in last.items() if found}
+    told = [(number, shown[writer]) for writer, number in numbers.items() if shown[writer]]
+    agree = all(ranks == {number} for number, ranks in told) and any(number for number, _ in told)
+    # A number far beyond the others is a job's or a process's.
+    return {writer: it for writer, it in numbers.items() if agree and it < 2 * len(numbers)}
 
 
 def _members_in(timeout: Timeout) -> int:

@@ -61,6 +61,12 @@ class Timeout(Record):
     group: GroupName | None = None
     frames: list[Frame] = field(default_factory=list)  # innermost first
 
+    def group_for(self, rank: int) -> str | None:
+        """None if the line does not tell. Only in the default group is the position the rank."""
+        if self.group is not None and not self.group.is_default:
+            return self.group.name or None
+        return "default" if self.position == rank else None
+
 
 @dataclass
 class Progress(Record):
@@ -87,13 +93,21 @@ class Error(Record):
     frames: list[Frame] = field(default_factory=list)  # innermost first
     is_uncaught: bool = False  # torch's hook for uncaught errors has printed it
 
+    @property
+    def is_out_of_memory(self) -> bool:
+        return self.kind == "OutOfMemoryError" or "out of memory" in self.message
+
+    def says_more_than(self, earlier: Error) -> bool:
+        """A rank may have caught its earlier errors. Of its waits, the first one counts."""
+        weights = [(it.is_uncaught, it.is_out_of_memory, bool(it.frames)) for it in (self, earlier)]
+        return self.cause is Cause.OWN and weights[0] >= weights[1]
+
 
 @dataclass
 class Exit(Record):
     """A launcher says how a rank has ended."""
 
     code: int  # negative for a signal
-    pid: int | None = None
 
 
 @dataclass
@@ -102,25 +116,32 @@ class Remark(Record):
 
     meaning: str
     is_of_a_rank: bool = True  # otherwise the meaning is a whole sentence
+    ends_all_ranks: bool = False
 
 
 @dataclass
 class Evidence:
-    """Only each writer's first record of a kind is kept, so that memory is bounded."""
+    """Only one record of a kind is kept for each writer, so that memory is bounded."""
 
     records: dict[tuple[Source, type, object], Record] = field(default_factory=dict)
     ranks_named: dict[Source, set[int]] = field(default_factory=dict)  # by a writer's own lines
-    ended_pids: set[int] = field(default_factory=set)  # by the launcher, after another's failure
     least_world: int = 0
-    is_world_known: bool = False
+    stated_worlds: set[int] = field(default_factory=set)  # of this job, or of who knows what
     is_folded: bool = False  # Ray has left out lines that repeat
-    has_earlier_attempts: bool = False
+    has_gaps: bool = False  # a file is damaged
+    notes: dict[str, None] = field(default_factory=dict)
 
     def add(self, source: Source, record: Record, key: object = None) -> Record:
         """Returns the record that is kept."""
-        if len(self.records) >= MOST_RECORDS:
-            return self.records.get((source, type(record), key), record)
-        return self.records.setdefault((source, type(record), key), record)
+        kept = self.records.get(place := (source, type(record), key))
+        if kept is None and len(self.records) >= MOST_RECORDS:
+            return record
+        is_better = (
+            isinstance(record, Error) and isinstance(kept, Error) and record.says_more_than(kept)
+        )
+        if kept is None or is_better:
+            kept = self.records[place] = record
+        return kept
 
     def name_rank(self, source: Source, rank: int) -> None:
         """Two are enough to tell that a writer is no single rank."""
@@ -131,12 +152,6 @@ class Evidence:
                 named.add(rank)
 
     def forget(self, file: str) -> None:
+        """An elastic job's last attempt may have fewer ranks."""
         self.records = {key: it for key, it in self.records.items() if key[0].file != file}
-        self.has_earlier_attempts = True
-
-    def end_pid(self, pid: int) -> None:
-        if len(self.ended_pids) < MOST_RECORDS:
-            self.ended_pids.add(pid)
-
-    def name_world(self, world: int) -> None:
-        self.least_world, self.is_world_known = max(self.least_world, world), True
+        self.least_world, self.stated_worlds = 0, set()

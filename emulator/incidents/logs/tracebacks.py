@@ -12,8 +12,8 @@ from emulator.model.source import Frame
 KEYWORDS = "Traceback (most", 'File "', "Error:", "Exception", "terminate called"
 
 _FILE = re.compile(r'\s*File "([^"]{1,1000})", line (\d{1,9}), in (\S{1,200})')
-_RAISED = re.compile(r"(?:\w{1,80}\.){0,12}([A-Z]\w{0,80})(?:: ?(.*)|$)")
-_NAMED_AS_AN_ERROR = re.compile(r"Error|Exception|Interrupt|Exit")
+_RAISED = re.compile(r"(?:\w{1,80}\.){0,12}?(_?[A-Z]\w{0,80}|\w{1,80}\.error)(?:: ?(.*)|$)")
+_NAMED_AS_AN_ERROR = re.compile(r"[Ee]rror|Exception|Interrupt|Exit")
 _WHAT = re.compile(r"\s*what\(\): +(.*)")
 _NOT_OF_THE_MAIN_THREAD = "Exception ignored", "Exception in thread", "--- Logging error"
 _OF_THE_LAUNCHER = re.compile(
@@ -21,13 +21,24 @@ _OF_THE_LAUNCHER = re.compile(
     r"Rendezvous\w*Error|Ray\w*Error|ActorDiedError|TrainingFailedError|WorkerGroupError"
 )
 _OF_A_TEARDOWN = re.compile(r"KeyboardInterrupt|SystemExit|killed by signal: Terminated")
+# A client of a database or of an object store has timeouts and sockets too, but errors of its own.
+_KINDS_OF_PEERS = re.compile(
+    r"(Runtime|Value|Assertion|Timeout|BrokenPipe|Connection\w*)Error|Exception|"
+)
 _OF_PEERS = re.compile(
-    r"gloo|nccl|\bucc\b|Dist\w*Error|time[d ]*out|monitoredBarrier|\bstore\b|missing ranks|socket|"
-    r"connection (reset|closed|was|refused)|broken pipe|by peer|pair closure|peer GPU|"
-    r"mismatch between collectives|across (all )?(ranks|processes)|CheckpointException",
+    r"gloo|nccl|\bucc\b|time[d ]*out|monitoredBarrier|TCPStore|store(->| based)|missing ranks|"
+    r"socket|connection (reset|closed|was|refused)|broken pipe|by peer|pair closure|peer GPU|"
+    r"mismatch between collectives|across (all )?(ranks|processes)",
     re.IGNORECASE,
 )
-_OF_ITS_GPU = re.compile(r"out of memory|CUDA error: (?!.*peer)|Cuda failure", re.IGNORECASE)
+_OF_TORCHS_GROUPS = re.compile(r"Dist\w*Error|CheckpointException")
+_OF_ITS_OWN = re.compile(
+    r"out of memory|CUDA error: (?!.*peer)|Cuda failure|No space left|Disk quota|"
+    r"DataLoader timed out",
+    re.IGNORECASE,
+)
+# A launcher's signal ends the workers of a data loader too.
+_MAY_BE_OF_A_TEARDOWN = re.compile(r"DataLoader worker .{0,200}exited unexpectedly")
 _MOST_FRAMES, _MOST_OPEN = 200, 10_000
 
 
@@ -35,11 +46,12 @@ def cause_of(kind: str, message: str, frames: list[Frame]) -> Cause:
     text = f"{kind}: {message}"
     if _OF_A_TEARDOWN.search(text):
         return Cause.TEARDOWN
-    if _OF_ITS_GPU.search(text) and "NCCL communicator was aborted" not in text:
+    if _OF_ITS_OWN.search(text) and "NCCL communicator was aborted" not in text:
         return Cause.OWN
     # What a peer's mistake leaves in a tensor makes torch's own code fail in many ways.
     is_in_a_call = bool(frames) and "torch/distributed/" in frames[0].file
-    return Cause.PEERS if is_in_a_call or _OF_PEERS.search(text) else Cause.OWN
+    is_a_wait = _KINDS_OF_PEERS.fullmatch(kind) and _OF_PEERS.search(text)
+    return Cause.PEERS if is_in_a_call or is_a_wait or _OF_TORCHS_GROUPS.match(kind) else Cause.OWN
 
 
 @dataclass
@@ -88,7 +100,9 @@ class TracebackReader:
             is_raised = traceback is not None and (has_a_rank or not line.text.startswith(kind))
         if is_raised:
             self._open.pop(line.source, None)
-            self._add(line, kind, found[2] or "", traceback or _Open(), has_a_rank)
+            is_fatal = has_a_rank and not _MAY_BE_OF_A_TEARDOWN.search(line.text)
+            is_uncaught = is_fatal and (traceback is not None or line.text.startswith("torch."))
+            self._add(line, kind, found[2] or "", traceback or _Open(), is_uncaught)
 
     def _add(self, line: Line, kind: str, message: str, ended: _Open, is_uncaught: bool) -> None:
         frames = list[Frame](reversed(ended.frames))

@@ -20,8 +20,9 @@ from emulator.incidents.logs.records import (
     Timeout,
     quoted,
 )
+from emulator.incidents.logs.tracebacks import cause_of
 
-KEYWORDS = "ProcessGroupNCCL", "[PG ", "[Rank ", "[TC]"
+KEYWORDS = "ProcessGroupNCCL", "[PG ", "] Watchdog", "[TC]"
 
 _N = r"(-?\d{1,18})"
 _GROUP = r"\[PG(?:ID)?(\d{1,6})(?:PGGUID(\w{1,80}?))?(?:\(([^()\]]{0,100})\))?Rank(\d{1,6})\]"
@@ -40,7 +41,7 @@ _SIGNAL = re.compile(
 )
 _NCCL2 = re.compile(r"\[TC\]\[rank=\d+\]\[name=[^\]]{0,80}\]Operationtimedout")
 _STUCK = re.compile(r"watchdoggotstuckfor|Heartbeatmonitortimedout")
-_GPU_ERROR = re.compile(r"watchdog thread terminated with exception: (CUDA error: .*)")
+_ERROR = re.compile(r"watchdog thread terminated with exception: ((?:CUDA|NCCL) .*)")
 _ANY_GROUP = re.compile(_GROUP)
 _START = re.compile(r"\[(?:PG |Rank |TC\])")
 _FRAME = re.compile(r"#\d+ (\S{1,200}) from (\S{1,1000}):(\d{1,9})")
@@ -76,8 +77,8 @@ class WatchdogReader:
         for found in _ANY_GROUP.finditer(text):
             if _group_of(found).is_default:
                 evidence.name_rank(source, int(found[4]))
-        if found_error := _GPU_ERROR.search(line.text):
-            cause = Cause.PEERS if "peer" in found_error[1] else Cause.OWN
+        if found_error := _ERROR.search(line.text):
+            cause = cause_of("", found_error[1], [])
             evidence.add(source, Error(quotation, "", found_error[1], cause, [], True), cause)
         elif _NCCL2.search(text):
             error = Error(quotation, "", "NCCL operation timed out", Cause.PEERS)

@@ -28,6 +28,25 @@ def test_no_output_replaces_a_log(command, tmp_path):
     assert log.read_text() == text
 
 
+def test_outputs_beside_the_log_are_not_read_as_logs(command, tmp_path):
+    (tmp_path / "job.log").write_text(timeouts([0, 1, 3]))
+    outputs = (
+        "-o",
+        tmp_path / "a.yaml",
+        "--json",
+        tmp_path / "a.json",
+        "--html",
+        tmp_path / "a.html",
+    )
+    assert [command("import", tmp_path, *outputs)[0] for _ in range(2)] == [1, 1]
+
+
+def test_a_damaged_file_is_named_and_its_ranks_are_not_called_silent(tmp_path):
+    result = diagnose(tmp_path, {"a.log": timeouts([0, 1, 3]), "b.log.gz": "no gzip"})
+    assert result.outcome == "undecided"
+    assert "b.log.gz is damaged" in " ".join(result.notices)
+
+
 def test_its_text_stays_text(command, tmp_path):
     message = "</script><img src=x> [bold]a[/] {x} \x1b]0;title\x07 \"': #"
     (log := tmp_path / "job.log").write_text(traceback(1, f"ValueError: {message}"))

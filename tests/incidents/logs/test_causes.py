@@ -39,8 +39,54 @@ CAUSES = {
         traceback(None, "ValueError: no rows") + summary({1: 1}, ended=[0, 2]),
         ("exception", [1]),
     ),
+    "the earlier of two errors": (
+        traceback(2, "ValueError: bad batch") + traceback(0, "FileNotFoundError: shard2"),
+        ("exception", [2]),
+    ),
+    "the last error of a chain": (
+        traceback(1, "KeyError: 'cache'") + traceback(1, OUT_OF_MEMORY),
+        ("out-of-memory", [1]),
+    ),
+    "an error with a word of torch's": (
+        traceback(2, "botocore.exceptions.ReadTimeoutError: timeout on /mnt/store/x")
+        + timeouts([0, 1, 3]),
+        ("exception", [2]),
+    ),
+    "an error in lower case": (traceback(1, "struct.error: too short"), ("exception", [1])),
+    "out of memory, and then a wait": (
+        traceback(2, OUT_OF_MEMORY) + timeouts(range(4)),
+        ("out-of-memory", [2]),
+    ),
+    "a caught error beside a rank that is behind": (
+        traceback(1, "OSError: retrying")
+        + timeouts([0, 2])
+        + dump_signal(1, 7, 6)
+        + dump_signal(3, 6, 6),
+        ("stalled", [3]),
+    ),
+    "a data loader that the launcher ended": (
+        traceback(0, "RuntimeError: DataLoader worker (pid(s) 7) exited unexpectedly")
+        + summary({2: -9}, ended=[0, 1]),
+        ("died", [2]),
+    ),
+    "nodes whose launchers have one pid": (
+        traceback(2, OUT_OF_MEMORY) + summary({2: 1}) + timeouts(range(8, 16)) + summary({8: -6}),
+        ("out-of-memory", [2]),
+    ),
+    "killed under Lightning": (
+        "[rank: 2] Child process with PID 9 terminated with code -9. Forcefully terminating\n",
+        ("died", [2]),
+    ),
+    "killed under mpirun": (
+        "mpirun noticed that process rank 2 with PID 0 on node a exited on signal 9 (Killed).\n",
+        ("died", [2]),
+    ),
+    "only torchrun knows of the last rank": (
+        timeouts(range(3)) + summary({0: -6, 1: -6, 2: -6}, ended=[3]),
+        ("stalled", [3]),
+    ),
     "killed": (timeouts([0, 1, 3]) + summary({2: -9, 0: -6}), ("died", [2])),
-    "silent": (timeouts(all_but(16, 4, 9)), ("stalled", [4, 9])),
+    "silent": ("world_size=16\n" + timeouts(all_but(16, 4, 9)), ("stalled", [4, 9])),
     "the last is silent": ("world_size=4\n" + timeouts(range(3)), ("stalled", [3])),
     "an all-gather shows the world": (
         timeouts(range(7), op="_ALLGATHER_BASE", sizes=(10, 80)),
@@ -86,6 +132,17 @@ NO_CAUSES = {
     + summary({1: 1}),
     "ranks that torchrun had to kill": timeout(0) + summary({0: -6, 1: -9}, ended=[1]),
     "Ray has folded the lines": timeouts([0, 1, 3]) + "(T pid=1) x [repeated 4x across cluster]\n",
+    "a healthy job's caught error": "1: [rank1]: hello\n1: Traceback (most recent call last):\n"
+    '1:   File "a.py", line 1, in f\n1: OSError: truncated\n1: done\n',
+    "a healthy job's own prefix": "[rank1]: ValueError: bad sample, skipped\n",
+    "two gaps in a paste": timeouts(all_but(8, 0, 4)),
+    "a checkpoint's world size": "saved with world_size=10\n" + timeouts(range(8)),
+    "an abort whose lines are missing": timeouts([0, 1, 3]) + summary(dict.fromkeys(range(4), -6)),
+    "a rank that has lost a peer": timeouts([0, 1, 3])
+    + "[rank2]:[E ProcessGroupNCCL.cpp:9] watchdog thread terminated with exception: NCCL error: "
+    "remote process exited\n",
+    "the time limit": "slurmstepd: CANCELLED DUE TO TIME LIMIT\n" + summary({0: -9, 1: -9}),
+    "a later node's process": "[rank5]: hello\nprocess 1 terminated with signal SIGKILL\n",
     "interrupted": traceback(0, "KeyboardInterrupt"),
     "a broadcast on Gloo": on_gloo([0, 1, 3], "broadcast"),
 }
@@ -131,11 +188,27 @@ def test_the_report_shows_its_lines_and_how_sure_it_is(tmp_path):
     assert "slurm-77.out:5 [Rank 0] Watchdog" in text
 
 
-def test_after_restarts_only_the_last_attempt_counts(tmp_path):
-    first = traceback(0, "OSError: busy") + summary({0: 1}, ended=[1, 2, 3])
-    result = diagnose(tmp_path, first + traceback(2, OUT_OF_MEMORY) + summary({2: 1}))
+FAILED = summary({0: 1}, ended=[1, 2, 3])
+WITH_NO_SUMMARY = FAILED.partition("torch.distributed.elastic.multiprocessing.errors")[0]
+RESTARTS = {
+    "by torchrun": WITH_NO_SUMMARY,
+    "by a script": FAILED,
+    "announced": "[default] Worker group FAILED. 3/3 attempts left; will restart worker group\n",
+    "requeued": "slurmstepd: error: *** JOB 77 CANCELLED DUE TO JOB REQUEUE ***\n",
+}
+
+
+@pytest.mark.parametrize("restart", RESTARTS.values(), ids=RESTARTS)
+def test_after_restarts_only_the_last_attempt_counts(restart, tmp_path):
+    last = traceback(2, OUT_OF_MEMORY) + summary({2: 1, 0: -15})
+    result = diagnose(tmp_path, traceback(0, "OSError: busy") + restart + last)
     assert verdict(result) == ("out-of-memory", [2])
     assert "last attempt" in str(result)
+
+
+def test_a_rank_that_speaks_after_its_end_has_been_restarted(tmp_path):
+    log = traceback(0, "OSError: busy") + WITH_NO_SUMMARY + timeouts([0, 1, 3])
+    assert verdict(diagnose(tmp_path, log)) == ("stalled", [2])
 
 
 def test_only_the_last_attempts_folder_counts(tmp_path):
@@ -155,6 +228,10 @@ def test_a_log_explains_what_dumps_show_only_as_an_absent_rank(tmp_path):
     only_a_part = diagnose(tmp_path, timeout(0))
     assert verdict(only_a_part) == ("stalled", [2])
     assert "the logs name no culprit" in str(only_a_part)
+    harmless = diagnose(
+        tmp_path, {"slurm-77.out": timeout(0), "rank_1.log": traceback(None, "OSError")}
+    )
+    assert verdict(harmless) == ("stalled", [2])
     both = diagnose(tmp_path, traceback(2, OUT_OF_MEMORY) + timeout(0))
     assert verdict(both) == ("out-of-memory", [2])
     assert [finding.code for finding in both.findings[1:]] == ["stalled"]

@@ -104,3 +104,14 @@ def test_a_nodes_number_is_not_taken_for_a_rank(tmp_path):
     result = diagnose(tmp_path, logs)
     assert result.culprits == []
     assert "a rank raised OutOfMemoryError" in str(result)
+
+
+@pytest.mark.parametrize("name", ["node{}.log", "node_rank{}.log", "attempt_0/{}/stderr.log"])
+def test_a_files_number_needs_a_line_that_confirms_it(name, tmp_path):
+    logs = {name.format(0): timeout(0, "2.0"), name.format(1): traceback(None, OUT_OF_MEMORY)}
+    assert diagnose(tmp_path, logs).culprits == []
+
+
+def test_labels_are_ranks_where_other_lines_show_that(tmp_path):
+    texts = {rank: timeout(rank, "2.0") for rank in range(4)} | {2: traceback(None, OUT_OF_MEMORY)}
+    assert verdict(diagnose(tmp_path, FORMS["srun --label"](texts))) == ("out-of-memory", [2])
