@@ -30,6 +30,7 @@ from emulator.incidents.logs.causes import find_cause
 from emulator.incidents.logs.ranks import JobLog, job_of
 from emulator.incidents.logs.reading import LAST_ATTEMPT, read_log
 from emulator.incidents.logs.records import Evidence
+from emulator.incidents.plain_data import OF_ANOTHER_FORMAT
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import RankEnd, Status
 
@@ -70,6 +71,7 @@ def diagnose_incident(
     quoted = {record.quotation.file for record in evidence.records.values()}
     logs = [path for path in texts if fields.text(str(path)) in quoted]
     dump_set = load_dumps(path for path in files if fields.text(str(path)) not in quoted)
+    _explain_idle_logs(dump_set, texts)
     if not (dump_set.dumps or texts):
         reasons = "".join(f"\n  {line}" for line in describe(dump_set.skipped))
         raise InputError(f"found no Flight Recorder dump and no log{reasons}")
@@ -91,6 +93,14 @@ def _may_be_a_log(path: Path) -> bool:
     """A job's folder also holds its code, and earlier reports that quote its log."""
     is_code = path.suffix in (".py", *YAML_SUFFIXES)
     return not is_code and is_text(path) and not is_a_report_or_replay(path)
+
+
+def _explain_idle_logs(dump_set: DumpSet, texts: Collection[Path]) -> None:
+    logs, why = set(map(str, texts)), "it is no dump, and as a log it shows no failure"
+    dump_set.skipped = [
+        it._replace(why=why) if it.file in logs and it.why == OF_ANOTHER_FORMAT else it
+        for it in dump_set.skipped
+    ]
 
 
 def _dumps_decide(dumps: DiagnosedDumps, job: JobLog, cause: LogCause) -> bool:

@@ -54,7 +54,7 @@ class MadeUpUses:
 
 
 def note_a_decision(grade: Grade) -> None:
-    if grade and (rank := current()) and not _is_torchs_choice_of_a_kernel():
+    if grade and (rank := current()) and not _changes_no_call():
         use = Use.DECIDES if grade is Grade.MADE_UP else Use.ASSUMES_FINITE
         if (
             rank.part(MadeUpUses).report(use, capture_site()) > _MOST_DECISIONS
@@ -63,9 +63,10 @@ def note_a_decision(grade: Grade) -> None:
             rank.refuse(f"a loop that has decided on made-up values {_MOST_DECISIONS:,} times")
 
 
-def _is_torchs_choice_of_a_kernel() -> bool:
-    """torch's layers look at a mask, for instance. That changes none of the program's calls."""
-    return "/torch/nn/modules/" in caller().f_code.co_filename
+def _changes_no_call() -> bool:
+    """torch's layers look at a mask to choose a kernel, and its TensorBoard writer only logs."""
+    file = caller().f_code.co_filename
+    return "/torch/nn/modules/" in file or "/torch/utils/tensorboard/" in file
 
 
 def caller() -> FrameType:

@@ -12,6 +12,7 @@ import pickle
 import re
 import sys
 
+OF_ANOTHER_FORMAT = "it is neither a binary pickle nor JSON"
 FILE_BYTES = 256 << 20
 NESTING = 100  # the limit for JSON. A pickle's nesting is never walked recursively
 
@@ -60,7 +61,7 @@ def load(data: bytes) -> object:
             raise UnreadableDump("it is a damaged pickle") from None
     if re.match(rb"(\xef\xbb\xbf)?\s*[{[]", data):
         return _from_json(data)
-    raise UnreadableDump("it is neither a binary pickle nor JSON" if data else "it is empty")
+    raise UnreadableDump(OF_ANOTHER_FORMAT if data else "it is empty")
 
 
 def _vetted(data: bytes) -> bytes:

@@ -116,7 +116,7 @@ def test_files_of_no_use_are_named_and_the_rest_are_used(as_json, tmp_path, monk
     assert "no usable dump of rank 1" in result.notices[0]
     assert {notice.removeprefix(f"{tmp_path}/") for notice in result.notices[1:]} == {
         "trace_1 was left out: it is cut off",
-        "slurm-4242.out was left out: it is neither a binary pickle nor JSON",
+        "slurm-4242.out was left out: it is no dump, and as a log it shows no failure",
         "config.json was left out: it is not a Flight Recorder dump",
         "model_9.pt was left out: it holds more than plain data",
         "core.17 was left out: it is larger than 1 MiB",
@@ -253,6 +253,8 @@ def fuzz(seed, folder):
     except dryrank.InputError as error:
         return str(error).startswith("found no Flight Recorder dump")
     json.dumps(result.to_dict(), allow_nan=False)
+    if [finding.code for finding in result.findings] == ["inconclusive-log"]:
+        return not scenario.exists()  # all that is left is text
     trials.trial_of_scenario(str(scenario), trials.RunSettings())
     return all(finding.code != "unexplained" for finding in result.findings)
 
