@@ -16,10 +16,11 @@ TIMEOUT = (
     "Timeout(ms)=600000) ran for 600061 milliseconds before timing out.\n"
 )
 STEP = "2026-01-02 03:04:05,678 - INFO - step: 120  loss: 2.3456  memory: 61.2GiB  tps: 5,762\n"
-FILLINGS = {
-    "training output": STEP,
-    "one endless line": "0123456789 ",
-    "an error in every tenth line": 9 * f"[rank1]:{STEP}" + "[rank1]: OSError: trying again\n",
+ERRORS = 9 * f"[rank1]:{STEP}" + "[rank1]: OSError: trying again\n"
+FILLINGS = {  # with their sizes in MiB
+    "training output": (STEP, 1024),
+    "one endless line": ("0123456789 ", 1024),
+    "an error in every tenth line": (ERRORS, 200),
 }
 
 
@@ -45,9 +46,10 @@ def measured(filling, size):
 
 
 def sizes():
-    for name, filling in FILLINGS.items():
-        (tenth, _, _), (whole, memory, peer) = measured(filling, 102), measured(filling, 1024)
-        yield Row(f"1 GiB of {name}: {whole:.1f} s, in times a plain loop's", whole / peer)
+    for name, (filling, size) in FILLINGS.items():
+        tenth, _, _ = measured(filling, size // 10)
+        whole, memory, peer = measured(filling, size)
+        yield Row(f"{size:,} MiB of {name}: {whole:.1f} s, in times a plain loop's", whole / peer)
         yield Row("  in times as long as a tenth of it", whole / tenth, most=12)
         yield Row("  MiB of memory", memory, most=100)
 

@@ -13,7 +13,10 @@ from typing import NamedTuple
 BLOCK = 1 << 16
 LONGEST_LINE = 4000
 
-_COLOURS = re.compile(r"\x00+|(?:\x1b|\\u001b|\\x1b)?\[[0-9;]{1,20}m|\x1b\[[0-9;?]{0,20}[A-Za-z]")
+# Each starts with a fixed character, which makes the search fast. A paste may have lost the escape.
+_COLOURS = re.compile(
+    r"\x00|\x1b\[[0-9;?]{0,20}[A-Za-z]|\\(?:u001b|x1b)\[[0-9;]{1,20}m|\[[0-9;]{1,20}m"
+)
 _GLOBAL_RANK = re.compile(r"\[rank(\d{1,6})\]: ?")
 _TIME = r"\d{4}-\d\d-\d\d[T _]\d\d:\d\d:\d\d[.,\d]{0,10}(?:Z|[+-]\d\d:?\d\d)?"
 # What tools put before a line. The group is the part that tells writers apart.

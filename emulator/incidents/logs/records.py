@@ -147,7 +147,7 @@ class Evidence:
         """Two are enough to tell that a writer is no single rank."""
         self.least_world = max(self.least_world, rank + 1)
         if len(self.ranks_named) < MOST_RECORDS:
-            named = self.ranks_named.setdefault(source._replace(rank=None), set())
+            named = self.ranks_named.setdefault(Source(source.file, source.labels), set())
             if len(named) < 2:
                 named.add(rank)
 
