@@ -137,13 +137,13 @@ def update_allocation_size(storage: torch.UntypedStorage, size: int) -> None:
 def storages_of(tensor: Any) -> tuple[torch.UntypedStorage, ...]:
     """Returns the storages with the tensor's values. A DTensor's are those of its local tensor."""
     if type(tensor) not in PLAIN_TYPES:
-        if isinstance(tensor, FakeTensor):
+        if FakeTensor in (bases := type(tensor).__mro__):
             return ()  # its device tells its GPU
-        if isinstance(tensor, FunctionalTensor):
+        if FunctionalTensor in bases:
             return storages_of(torch._from_functional_tensor(tensor.elem))
         if hasattr(tensor, "__tensor_flatten__"):
-            parts = tensors_among(getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-            return tuple(storage for part in parts for storage in storages_of(part))
+            parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+            return sum(map(storages_of, tensors_among(parts)), ())
     try:
         return (_untyped_storage(tensor),)
     except RuntimeError:
@@ -163,12 +163,12 @@ def shares_storage(tensor: Tensor, others: Iterable[Tensor]) -> bool:
 def tensors_among(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:
-        if type(value) in PLAIN_TYPES:
+        if (kind := type(value)) in PLAIN_TYPES:
             found.append(value)
-        elif type(value) in NO_TENSORS:
+        elif kind in NO_TENSORS:
             continue
-        elif isinstance(value, (list, tuple)):
-            found += tensors_among(value)
-        elif Tensor in type(value).__mro__:  # isinstance would call Parameter-like metaclasses
+        elif Tensor in kind.__mro__:  # isinstance would call Parameter-like metaclasses
             found.append(value)
+        elif issubclass(kind, (list, tuple)):
+            found += tensors_among(value)
     return found

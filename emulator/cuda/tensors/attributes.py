@@ -75,7 +75,7 @@ def _repr(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
 
 def _grad(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     gradient = call.func(*args)
-    if gradient is not None and gpus.has_tensors:
+    if gradient is not None and gpus.has_tensors and tag_of(gradient) is None:
         tag_untagged(gpus, (gradient,), tag_of(args[0]))
     return gradient
 
@@ -161,6 +161,7 @@ HANDLERS: dict[str, Handler] = {
     **dict.fromkeys(("backward", "grad", "set data", "set _grad", "__reduce_ex__"), pass_through),
     **dict.fromkeys(("size", "dim", "numel", "stride", "is_contiguous", "__len__"), pass_through),
     **dict.fromkeys(
-        ("is_floating_point", "is_complex", "untyped_storage", "__hash__"), pass_through
+        ("is_floating_point", "is_complex", "is_inference", "untyped_storage", "__hash__"),
+        pass_through,
     ),
 }
