@@ -162,7 +162,7 @@ def _role_of(func: Any, written: Sequence[int], cpu_key: Any) -> Role:
         return Role.PYTHON
     if name in ("resize_", "resize_as_"):
         return Role.RESIZES
-    if func.is_view or torch.Tag.inplace_view in tags or name == "record_stream":
+    if func.is_view or torch.Tag.inplace_view in tags or name in ("record_stream", "_unsafe_view"):
         return Role.NO_KERNEL
     if "empty" in name.split("_"):
         return Role.ALLOCATES

@@ -100,7 +100,7 @@ def _route(func: Any) -> tuple[Handler, TorchFunction]:
     if isinstance(func, torch._ops.OpOverload) and _takes_a_device(func):
         return moves.run_operator, call
     if isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
-        return _any_function, call
+        return pass_through if str(func).startswith("profiler.") else _any_function, call
     if call.is_distributed:
         return pass_through, call  # the backend checks the devices
     if call.name in _HANDLERS:
