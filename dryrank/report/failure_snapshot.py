@@ -81,6 +81,10 @@ def _divergence(trace: Trace, graph: WaitGraph | None, cause: Finding) -> Diverg
     waits = [graph.waits[rank] for rank, need in graph.needs.items() if need.key in on_culprits]
     waits += [graph.waits[rank] for ranks in _failed_together(graph) for rank in ranks]
     waits = waits or [graph.waits[rank] for rank in graph.needs] or list(graph.failed.values())
+    if trace.is_imported:  # as in its headline
+        lacking = {rank: len(culprits & need.absent.keys()) for rank, need in graph.needs.items()}
+        most = max(lacking.get(wait.rank, 0) for wait in waits)
+        waits = [wait for wait in waits if lacking.get(wait.rank, 0) == most]
     first = min(waits, key=_start_of)
     return DivergencePoint(
         _start_of(first), first.subject if isinstance(first.subject, Call) else None
@@ -269,11 +273,16 @@ class _RankStates:
             text, site = self._state_outside_a_wait(ranks[0])
         elif not is_exact and len(set(map(self.exact_key, ranks))) > 1:
             text, site = self._describe_loosely(ranks), wait.site
+        elif wait.subject is NoProgress.SILENT and self._has_pending_calls(ranks[0]):
+            text, site = "stopped, with calls pending", wait.site
         else:
             text, site = wording.activity(wait), wait.site
         if wait and isinstance(wait.subject, Call):
             text = self._with_name(text, wait.subject.group)
         return wording.conjugate(text, len(ranks)), site, wait
+
+    def _has_pending_calls(self, rank: int) -> bool:
+        return any(call.ended is None for call in self._history.calls[rank])
 
     def _with_name(self, text: str, group: Group) -> str:
         """A diagnosis names a group only if another has the same members."""

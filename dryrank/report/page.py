@@ -21,7 +21,7 @@ from dryrank.report.saved_runs import (
     sections_of,
     text_of,
 )
-from dryrank.report.schema import AnyFile, SuiteFile
+from dryrank.report.schema import AnyFile, ResultFile, SuiteFile
 from dryrank.report.text import printable
 from dryrank.report.timeline import MAX_CALLS_ON_A_PAGE, timeline_of
 from emulator.diagnosis import wording
@@ -67,10 +67,15 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(
         text_of=text_of, agreement_of=agreement_of, headline_attempt=headline_attempt
     )
-    environment.globals.update(wording=wording, from_seconds=from_seconds)
+    environment.globals.update(wording=wording, from_seconds=from_seconds, has_times=_has_times)
     environment.globals.update(profile_tables=_profile_tables, memory_chart=memory_chart)
     environment.filters["sha256"] = _sha256
     return environment
+
+
+def _has_times(run: ResultFile) -> bool:
+    """A log has no calls, and so no timeline."""
+    return run.mode != "imported" or run.trace is None or bool(run.trace.groups)
 
 
 def _profile_tables(profile: Profile | None) -> list[ProfileTable]:

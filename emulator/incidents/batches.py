@@ -15,7 +15,7 @@ from emulator.model.source import CallSite
 def end_retired_messages(dump: Dump, retired: Sequence[object], is_hooked: bool) -> None:
     """Since torch 2.15, a hook retires a batch's messages at once, and writes no closing entry.
 
-    Those that a completed call follows have ended. The others are unconfirmed.
+    Those that a completed call follows have ended, if that was the hook. Others are unconfirmed.
     """
     rows = [
         row
@@ -27,7 +27,7 @@ def end_retired_messages(dump: Dump, retired: Sequence[object], is_hooked: bool)
     if rows and (is_hooked or rows[0] < last):
         for row in rows:
             dump.ended[row], dump.sites[row] = 0, _in_a_batch(dump.sites[row])
-        dump.unconfirmed = {row for row in rows if row > last}
+        dump.unconfirmed = {row for row in rows if row > last or not is_hooked}
 
 
 def fold_batches(

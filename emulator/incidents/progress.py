@@ -28,6 +28,7 @@ from emulator.model.units import SECOND
 
 _MOST_PENDING = 256  # for each EntryLog. Later entries only queue behind these
 _JUST_POSTED = 10 * SECOND
+_MOST_SKEW = 3  # in collectives, between the dumps that one signal makes of a running job
 _MOST_BUFFERED = 8  # how many collectives with a root NCCL lets a rank finish ahead of its peers
 
 
@@ -73,13 +74,17 @@ class JobProgress:
         # rank that was failing, so half must be like that, and no rank's file may be missing.
         fresh = sum(map(self._has_just_moved, oldest))
         is_in_flight = 0 < len(oldest) <= 2 * fresh and not self.missing
-        # A dump with the watchdog's status would be fresh if its rank were running. One that lists
-        # only pending calls was made to explain a hang.
-        is_at_rest = all(it.dump.last_completed or it.dump.lists_only_pending for it in oldest)
+        # A dump that lists only pending calls was made to explain a hang. One with the watchdog's
+        # status would be fresh if its rank were running, but may be a moment older than the rest.
+        lags = {rank: lag for rank in self.pending if (lag := self._lag_of(rank))}
+        is_far = any(len(lag) > _MOST_SKEW for lag in lags.values())
+        is_at_rest = all(
+            it.dump.lists_only_pending or (it.dump.last_completed and is_far) for it in oldest
+        )
         has_moved = self.behind or is_in_flight or (self.lagging and not is_at_rest)
         self.was_moving = bool(has_moved) and not self.is_overdue
         # For each rank that has stopped, its first pending collective that others have finished.
-        self.overtaken = self._find_overtaken() if is_at_rest and not self.was_moving else {}
+        self.overtaken = self._find_overtaken(lags) if is_at_rest and not self.was_moving else {}
         for rank in self.overtaken:
             del self.pending[rank]
 
@@ -87,17 +92,13 @@ class JobProgress:
         is_unwatched = oldest.rank in self.unlisted.ahead_of_the_watchdog
         return is_unwatched or 0 < oldest.dump.taken < oldest.posted + _JUST_POSTED
 
-    def _find_overtaken(self) -> dict[int, DumpEntry]:
+    def _lag_of(self, rank: int) -> list[DumpEntry]:
+        """Returns its pending collectives that another member has finished."""
+        collectives = (it for it in self.pending[rank] if not it.operation.is_message)
+        return [it for it in collectives if not _has_root(it) and self._is_done_elsewhere(it)]
+
+    def _find_overtaken(self, lags: dict[int, list[DumpEntry]]) -> dict[int, DumpEntry]:
         """After an error on its GPU, a rank sees no call end, though its peers still see some."""
-        lags = {
-            rank: lag
-            for rank, queue in self.pending.items()
-            if (
-                lag := [
-                    it for it in queue if not it.operation.is_message and self._is_overtaken(it)
-                ]
-            )
-        }
         # A rank that fails during a collective can leave a healthy member in it, but in no more.
         failed = self.missing | {rank for rank, lag in lags.items() if len(lag) > 1}
         found = {
@@ -108,9 +109,6 @@ class JobProgress:
         in_use = {it.pg for rank in self.pending.keys() - found.keys() for it in self.pending[rank]}
         is_awaited = any(not found.keys().isdisjoint(pg.members) for pg in in_use)
         return found if is_awaited else {}
-
-    def _is_overtaken(self, entry: DumpEntry) -> bool:
-        return not _has_root(entry) and self._is_done_elsewhere(entry)
 
     def has_a_dump(self, rank: int, pg: RecordedGroup) -> bool:
         """Whether the rank has a current dump of the group's backend. An empty dump fits any."""

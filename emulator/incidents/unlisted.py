@@ -63,15 +63,32 @@ class UnlistedCalls:
 def reopen_unanswered_messages(dump_set: DumpSet, job: RecordedJob) -> None:
     """Marks an unconfirmed message as pending if counting shows that it has no other end."""
 
-    def reopen(own: EntryLog, peer: int, other_end: EntryLog | None) -> None:
+    def reopen(pg: RecordedGroup, own: EntryLog, peer: int, other_end: EntryLog | None) -> None:
         dumps = dump_set.dumps.get(peer, ())
-        if own.dump.unconfirmed and dumps and all(it.is_whole for it in (own.dump, *dumps)):
-            unanswered = own.rows[len(other_end.rows) if other_end else 0 :]
+        if not (own.dump.unconfirmed and dumps and own.rows):
+            return
+        # A ring buffer that has wrapped allows counting only from the group's last collective.
+        since = 0 if all(it.is_whole for it in (own.dump, *dumps)) else own.last_seq
+        has_own = own.dump.is_whole or _reaches_back(pg, own.rank, own, since)
+        has_peers = all(it.is_whole for it in dumps) or _reaches_back(pg, peer, other_end, since)
+        if has_own and has_peers:
+            unanswered = _rows_since(own, since)[len(_rows_since(other_end, since)) :]
             for row in own.dump.unconfirmed.intersection(unanswered):
                 own.dump.ended[row] = PENDING
 
     for pg in job.pgs:
         for (sender, receiver), log in pg.sends.items():
-            reopen(log, receiver, pg.receives.get((sender, receiver)))
+            reopen(pg, log, receiver, pg.receives.get((sender, receiver)))
         for (sender, receiver), log in pg.receives.items():
-            reopen(log, sender, pg.sends.get((sender, receiver)))
+            reopen(pg, log, sender, pg.sends.get((sender, receiver)))
+
+
+def _rows_since(messages: EntryLog | None, seq: int) -> list[int]:
+    """A message carries the number of the collective before it."""
+    return [row for row in messages.rows if messages.dump.seqs[row] >= seq] if messages else []
+
+
+def _reaches_back(pg: RecordedGroup, rank: int, messages: EntryLog | None, seq: int) -> bool:
+    """Whether the rank's dump has all its messages since that collective."""
+    logs = (pg.collectives.get(rank), seq), (messages, seq - 1)
+    return any(log and log.rows and log.dump.seqs[log.rows[0]] <= last for log, last in logs)

@@ -132,7 +132,11 @@ def _best_values(start: Timing, samples: Sequence[Sample], names: list[str]) -> 
         timing = start.with_fit(constants)
         return misfit((predict(timing, sample), sample.time) for sample in samples)
 
-    return descend({name: getattr(start, name) for name in names}, loss)
+    # With a latency that is far off, a bandwidth can settle at a wrong value. So each goes first.
+    presets = {name: getattr(start, name) for name in names}
+    firsts = [descend({name: presets[name]}, loss) for name in names if name not in _BANDWIDTHS]
+    found = (descend(presets | first, loss) for first in ({}, *firsts))
+    return min(found, key=lambda constants: loss(constants, ""))
 
 
 def _unpinned(
@@ -142,6 +146,8 @@ def _unpinned(
     # A wild latency would make itself look important, so latencies are judged at their presets.
     timing = start.with_fit({name: rough[name] for name in _BANDWIDTHS if name in rough})
     all_reduces = [_as_an_all_reduce(sample) for sample in samples]
+    # Its small sizes mostly show the cost of each peer's send and receive, which others lack.
+    is_all_to_all = all(sample.load.pattern is Pattern.ALL_TO_ALL for sample in samples)
     pinned: dict[str, np.ndarray] = {}
     found: dict[str, str | None] = {}
     for name in sorted(_CONSTANTS, key=lambda name: name not in rough):
@@ -150,7 +156,8 @@ def _unpinned(
         partner = _stand_in(effect, pinned)
         # No other constant can make up for a bandwidth that is lower than the one measured.
         is_raised = name in _BANDWIDTHS and getattr(timing, name) > getattr(start, name)
-        if effect.max() < max(needed, _LEAST_SENSITIVITY):
+        is_too_weak = effect.max() < max(needed, _LEAST_SENSITIVITY)
+        if is_too_weak or (is_all_to_all and name not in _BANDWIDTHS):
             found[name] = None
         elif name not in rough or (partner and not is_raised):
             found[name] = partner

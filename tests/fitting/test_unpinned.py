@@ -34,6 +34,12 @@ def test_a_bandwidth_does_not_make_up_for_a_latency_that_keeps_its_preset():
     assert fit.constants == pytest.approx({"network_bandwidth": PRESET.network_bandwidth}, rel=0.1)
 
 
+def test_all_to_all_alone_changes_no_small_all_reduce_on_one_node():
+    fit = fitting.fit(PRESET, sweep("all_to_all", extra=50_000))
+    assert "launch" in fit.unpinned
+    assert fit.constants == pytest.approx({"local_bandwidth": PRESET.local_bandwidth}, rel=0.1)
+
+
 def test_of_constants_that_cannot_be_told_apart_one_is_fitted():
     samples = sweep("all_reduce", sizes=[8, 64, 512], extra=20_000)
     fit = fitting.fit(PRESET, samples)

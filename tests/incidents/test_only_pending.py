@@ -109,7 +109,8 @@ def test_the_ranks_that_were_hit_are_found_in_any_layout(seed, change, tmp_path)
     world = tensor * data * stages
     firsts = rng.sample(range(0, world, tensor), rng.choice([1, 2]) if world > 4 else 1)
     hit = sorted(first + rng.randrange(tensor) for first in firsts)
-    job = hung((tensor, data, stages), hit, rng.choice([0, 5, 9]), seed)
+    least = 9 if change is with_status else 5  # a shorter lag in whole dumps may be their skew
+    job = hung((tensor, data, stages), hit, rng.choice([0, least, 9]), seed)
     assert verdict(job.diagnose(tmp_path, change=change)) == ("hang", ["stalled"], hit)
 
 
@@ -207,8 +208,28 @@ def test_retired_messages_have_ended(kept, change, tmp_path):
     assert verdict(job.diagnose(tmp_path, change=change)) == ("hang", ["stalled"], [2])
 
 
-def test_a_retired_message_with_no_other_end_is_pending(tmp_path):
-    job = hooked_ring(hooked(), [0, 1, 3]).call(ranks=[0], done=False)
-    result = dryrank.import_dumps(job.save(tmp_path / "dumps"), scenario=tmp_path / "made.yaml")
+def test_a_receive_that_failed_has_not_ended_with_a_later_call(tmp_path):
+    job = Job(3, t0=[0, 1]).call(times=3)
+    for rank in (0, 1):
+        job.post(rank, "recv", 2)
+        job.entries[rank][-1]["retired"] = True
+    assert verdict(job.call(group="t0").diagnose(tmp_path)) == ("hang", ["stalled"], [2])
+
+
+@pytest.mark.parametrize("lag", [1, 3])
+def test_a_whole_dump_that_is_a_moment_older_is_no_hang(lag, tmp_path):
+    job = Job(4).call(times=20)
+    for _ in range(lag):
+        job.call()
+        job.entries[0][-1].update(state="scheduled", retired=False)
+    assert verdict(job.call(done=False).diagnose(tmp_path, change=with_status)) == HEALTHY
+
+
+@pytest.mark.parametrize("change", [dict, only_pending])
+@pytest.mark.parametrize("kept", [9, 100])
+def test_a_retired_message_with_no_other_end_is_pending(kept, change, tmp_path):
+    job = hooked_ring(hooked(8), [0, 1, 3]).call(ranks=[0], done=False).wrap(lambda _: kept)
+    folder = job.save(tmp_path / "dumps", change=change)
+    result = dryrank.import_dumps(folder, scenario=tmp_path / "made.yaml")
     assert verdict(result) == ("hang", ["stalled"], [2])
     assert verdict(dryrank.run(tmp_path / "made.yaml")) == verdict(result)

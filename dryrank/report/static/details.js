@@ -40,7 +40,7 @@ function ofCall(data, { call, label, lane }) {
 }
 
 function timesOf({ posted, started, ended, error }) {
-  const start = started === null ? "never started" : started !== posted && `started at ${exactTime(started)}`;
+  const start = started === null ? "still queued" : started !== posted && `started at ${exactTime(started)}`;
   const length = ended - (started ?? posted);
   const end = ended === null ? "never ended" : length > 0 && `${error ? "failed after" : "took"} ${nameDuration(length)}`;
   return joined(`called at ${exactTime(posted)}`, start, end);

@@ -97,7 +97,7 @@ class Model {
     const [first, ...behind] = bars.filter((bar) => bar.isQueued);
     if (!first) return running;
     const start = running.reduce((latest, bar) => Math.max(latest, bar.start), first.start);
-    const label = `${first.label}${behind.length ? ` and ${behind.length} more` : ""}, never started`;
+    const label = `${first.label}${behind.length ? ` and ${behind.length} more` : ""}, still queued`;
     return [...running, { ...first, start, end: Math.max(start, first.end), label, link: false }];
   }
 

@@ -56,7 +56,8 @@ def test_its_text_stays_text(command, tmp_path):
     assert status == 1
     assert "[bold]a[/] {x}" in printed
     assert "\x1b" not in printed
-    assert "<img src=x>" not in files[1].read_text()
+    assert "<img src=x>" not in (page := files[1].read_text())
+    assert "application/json" not in page.partition("<template")[0]  # a log has no timeline
     assert json.loads(files[2].read_text())["reproduce"].endswith("made.yaml")
     assert command("run", files[0])[0] == 0
 
