@@ -170,6 +170,8 @@ class FileCalls:
 
         def locate(given: str) -> str:
             nonlocal name
+            if flags & os.O_CREAT and given.endswith("/"):  # fails before it follows a link
+                return f"{self.tree.find(given.rstrip('/') or '/', follows=False).path}/"
             if flags & os.O_CREAT and flags & os.O_EXCL:
                 return self.tree.for_creating(given)
             if flags & _WRITING:

@@ -59,7 +59,7 @@ class Tree:
         while rest:
             if (part := rest.pop()) in ("", ".", ".."):
                 if (part or follows) and len(places) > 1 and not _is_a_folder(places[-1].path):
-                    return Place(*(f"{each}/{part}" for each in places[-1]))
+                    return Place(*("/".join([each, part, *rest[::-1]]) for each in places[-1]))
                 places = places[:-1] or places if part == ".." else places
                 continue
             name = f"{places[-1].name}/{part}"
