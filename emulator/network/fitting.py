@@ -13,7 +13,7 @@ import numpy as np
 from emulator.network import costs
 from emulator.network.hardware import Timing
 from emulator.network.paths import GroupPlacement
-from emulator.network.patterns import Load, Pattern
+from emulator.network.patterns import DIRECT, Load, Pattern
 
 Name = TypeVar("Name", bound=Hashable)
 
@@ -31,9 +31,7 @@ _BANDWIDTHS = ("network_bandwidth", "local_bandwidth")
 _CONSTANTS = (*_BANDWIDTHS, "launch", "network_latency", "local_latency")
 _NUDGE = 1.5
 _LEAST_SENSITIVITY = 0.1
-_LEAST_SHARE = 0.75  # of an all-reduce's sensitivity. With less, it would magnify the fit's error
 _LEAST_OWN_EFFECT = 0.5  # the part of a constant's effect that the others must fail to mimic
-_FULL_NODE = GroupPlacement(8, 1, 8, 8, 8)
 
 
 class Sample(NamedTuple):
@@ -143,21 +141,16 @@ def _unpinned(
     start: Timing, samples: Sequence[Sample], rough: dict[str, float]
 ) -> dict[str, str | None]:
     """Returns what `Fit.unpinned` holds. `rough` is a fit of all that the samples might show."""
-    # A wild latency would make itself look important, so latencies are judged at their presets.
-    timing = start.with_fit({name: rough[name] for name in _BANDWIDTHS if name in rough})
-    all_reduces = [_as_an_all_reduce(sample) for sample in samples]
-    # Its small sizes mostly show the cost of each peer's send and receive, which others lack.
-    is_all_to_all = all(sample.load.pattern is Pattern.ALL_TO_ALL for sample in samples)
+    telling = {name: [it for it in samples if _can_show(it, name)] for name in _CONSTANTS}
+    timing = start.with_fit({name: value for name, value in rough.items() if telling[name]})
     pinned: dict[str, np.ndarray] = {}
     found: dict[str, str | None] = {}
     for name in sorted(_CONSTANTS, key=lambda name: name not in rough):
         effect = _sensitivity(timing, name, samples)
-        needed = _LEAST_SHARE * _sensitivity(timing, name, all_reduces).max()
         partner = _stand_in(effect, pinned)
         # No other constant can make up for a bandwidth that is lower than the one measured.
         is_raised = name in _BANDWIDTHS and getattr(timing, name) > getattr(start, name)
-        is_too_weak = effect.max() < max(needed, _LEAST_SENSITIVITY)
-        if is_too_weak or (is_all_to_all and name not in _BANDWIDTHS):
+        if _sensitivity(timing, name, telling[name]).max(initial=0) < _LEAST_SENSITIVITY:
             found[name] = None
         elif name not in rough or (partner and not is_raised):
             found[name] = partner
@@ -166,12 +159,15 @@ def _unpinned(
     return found
 
 
-def _as_an_all_reduce(sample: Sample) -> Sample:
-    """Training depends most on this operation, and it multiplies a hop's latency many times."""
-    placement = sample.placement
-    if placement.nodes == 1 and placement.ranks < _FULL_NODE.ranks:
-        placement = _FULL_NODE
-    return sample._replace(placement=placement, load=Load(Pattern.ALL_REDUCE, sample.load.size))
+def _can_show(sample: Sample, name: str) -> bool:
+    """A ring multiplies a hop's latency, and so any other cost that a fit has taken for one."""
+    pattern, placement = sample.load.pattern, sample.placement
+    if name in _BANDWIDTHS:
+        return True
+    if pattern in DIRECT:  # its small sizes show the cost of a send and a receive for each peer
+        return False
+    has_hops = pattern is not Pattern.MESSAGE and (placement.nodes > 1 or placement.ranks > 2)
+    return has_hops or name == "launch"
 
 
 def _sensitivity(timing: Timing, name: str, samples: Sequence[Sample]) -> np.ndarray:

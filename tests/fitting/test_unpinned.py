@@ -29,6 +29,22 @@ def test_a_latency_that_an_all_reduce_would_magnify_keeps_its_preset(kind, nodes
     assert fitting.predict(PRESET.with_fit(fit.constants), small) < 1.5 * small.time
 
 
+@pytest.mark.parametrize("kind", ["all_gather", "reduce_scatter", "broadcast"])
+@pytest.mark.parametrize("nodes", [2, 8])
+def test_any_ring_shows_that_a_network_is_slower_than_its_preset(kind, nodes):
+    slow = PRESET.with_fit({"network_latency": 30 * PRESET.network_latency})
+    fitted = PRESET.with_fit(fitting.fit(PRESET, sweep(kind, nodes, timing=slow)).constants)
+    small = sweep("all_reduce", nodes, timing=slow)[0]
+    assert fitting.predict(fitted, small) == pytest.approx(small.time, rel=0.1)
+
+
+@pytest.mark.parametrize("kind", ["send", "all_reduce"])
+def test_two_ranks_show_the_launch_time_and_no_latency(kind):
+    fit = fitting.fit(PRESET, sweep(kind, ranks=2, extra=30_000))
+    assert "local_latency" in fit.unpinned
+    assert fit.constants["launch"] == pytest.approx(PRESET.launch + 30_000, rel=0.1)
+
+
 def test_a_bandwidth_does_not_make_up_for_a_latency_that_keeps_its_preset():
     fit = fitting.fit(PRESET, sweep("all_to_all", nodes=4, extra=100_000))
     assert fit.constants == pytest.approx({"network_bandwidth": PRESET.network_bandwidth}, rel=0.1)
