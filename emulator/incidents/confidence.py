@@ -72,6 +72,8 @@ def _reasons_for(cause: Finding, imported: ImportedJob) -> Iterator[_Reason]:
         yield MEDIUM, _OVERTAKEN
     else:
         yield _REASON_BY_CODE.get(cause.code, (LOW, "no rule explains these dumps"))
+    if cause.code == "stalled" and not imported.progress.missing.isdisjoint(cause.culprits):
+        yield LOW, "a rank with no file may have died, or its file was not collected"
     if cause.code == "deadlock" and _awaits_a_queued_call(imported):
         yield MEDIUM, _QUEUED
     oldest = [queue[0] for queue in imported.progress.pending.values()]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from emulator.incidents.dump import PENDING
@@ -124,25 +124,40 @@ class JobProgress:
         """Returns each rank's blocking entry: one that needs a stopped rank, or its oldest."""
         if self.was_moving:
             return {}
+        queues = dict(sorted(self.pending.items()))
+        needs_an_idle_rank = self._needs_one_of(self.idle)
+        needs_a_missing_rank = self._needs_one_of(lambda pg: self.missing.intersection(pg.members))
+        is_explained = any(any(map(needs_an_idle_rank, queue)) for queue in queues.values())
+
+        def blocker(queue: list[DumpEntry]) -> DumpEntry:
+            for entry in queue:
+                # A rank whose file was not collected may well have queued this call too.
+                counts = not is_explained or entry.posted == queue[0].posted
+                if needs_an_idle_rank(entry) or (counts and needs_a_missing_rank(entry)):
+                    return entry
+            return self._oldest_blocker(queue)
+
+        return {rank: blocker(queue) for rank, queue in queues.items()}
+
+    def _needs_one_of(
+        self, stopped_in: Callable[[RecordedGroup], Iterable[int]]
+    ) -> Callable[[DumpEntry], bool]:
         reached: dict[RecordedGroup, float] = {}
         stopped: dict[RecordedGroup, set[int]] = {}
         for pg in {entry.pg for queue in self.pending.values() for entry in queue}:
-            stopped[pg] = {*self.idle(pg), *self.missing.intersection(pg.members)}
+            stopped[pg] = set(stopped_in(pg))
             seqs = (
                 0 if rank in self.overtaken else self._last_seq(pg, rank) for rank in stopped[pg]
             )
             reached[pg] = min(seqs, default=float("inf"))
 
-        def needs_a_stopped_rank(entry: DumpEntry) -> bool:
+        def needs_one(entry: DumpEntry) -> bool:
             if not entry.operation.is_message:
                 return entry.seq > reached[entry.pg]
             is_unanswered = entry.peer in self.overtaken or self.messages.partner(entry) is None
             return entry.peer in stopped[entry.pg] and is_unanswered
 
-        return {
-            rank: next(filter(needs_a_stopped_rank, queue), None) or self._oldest_blocker(queue)
-            for rank, queue in sorted(self.pending.items())
-        }
+        return needs_one
 
     def _oldest_blocker(self, pending: list[DumpEntry]) -> DumpEntry:
         """Returns the oldest entry, or for a batch the message that is farthest from completing."""

@@ -148,6 +148,15 @@ def test_a_file_that_was_not_collected_does_not_hide_the_ranks_that_stopped(tmp_
     assert verdict(result) == ("hang", ["stalled"], [12, 14])
 
 
+@pytest.mark.parametrize("lost", range(16))
+def test_a_file_that_was_not_collected_does_not_hide_silent_ranks(lost, tmp_path):
+    result = hung((4, 2, 2), [9, 14]).diagnose(tmp_path, without=[lost], change=as_megatron_dumps)
+    assert result.findings[0].code == "stalled"
+    assert {9, 14} <= set(result.culprits) <= {9, 14, lost}
+    # Only a rank of their stage can be what they wait for.
+    assert (lost in result.culprits) == (result.confidence == "low") == (lost >= 8)
+
+
 def test_a_rank_that_is_past_a_broadcast_is_not_waited_for(tmp_path):
     job = Job(3).call(times=4).call("broadcast", ranks=[0]).call("broadcast", ranks=[1], done=False)
     result = job.call(ranks=[0, 1], done=False).diagnose(tmp_path, change=only_pending)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from emulator.diagnosis import wording
 from emulator.diagnosis.checkers.absences import AbsenceChecker
@@ -24,6 +25,7 @@ _STOPPED_ADVICE = (
 _OVERTAKEN_ADVICE = (
     "Look at the log and the GPU of {}. After a CUDA error, a rank no longer sees its calls end."
 )
+_DEAD_ADVICE = "A rank that is killed or frozen writes none. Look at its log and its node."
 _BRANCH_ADVICE = "Look for a branch or a loop that only some ranks take."
 
 
@@ -35,8 +37,9 @@ def explain_by_dumps(graph: WaitGraph) -> Finding | None:
     # And no rank falls behind its peers because another has died.
     has_fallen_behind = any(_overtaken_in(graph.history, rank) for rank in silent)
     if missing and not (0 < len(silent) < len(missing) or has_fallen_behind):
-        advice = "A rank that is killed or frozen writes none. Look at its log and its node."
-        return _absent("died", "left no dump", graph, missing, advice, silent)
+        if silent and _have_stopped_alone(graph, silent):
+            return _silent_or_dead(graph, silent, missing)
+        return _absent("died", "left no dump", graph, missing, _DEAD_ADVICE, silent)
     if silent:
         return _silent(graph, silent)
     if deadlock := find_deadlock(graph):
@@ -132,6 +135,28 @@ def _silent(graph: WaitGraph, silent: list[int]) -> Finding:
     message = f"{wording.ranks(silent)} {what} {_while_clause(graph, first, silent)}"
     rows = _rows(graph, first, last)
     return Finding(code, message + blame.doubt, rows, advice, blame.culprits, graph.time)
+
+
+def _have_stopped_alone(graph: WaitGraph, silent: list[int]) -> bool:
+    """Whether more ranks have gone on, where a wait for a dead rank would mostly be recorded."""
+    waits = (graph.waits[rank] for rank in graph.waiting_for(silent))
+    return any(
+        isinstance(call := same[0].subject, Call)
+        and call.group.traits.uses_streams
+        and len(same) > len(graph.needs[same[0].rank].absent.keys() & silent)
+        for same in partition(waits, lambda wait: graph.needs[wait.rank].key)
+    )
+
+
+def _silent_or_dead(graph: WaitGraph, silent: list[int], missing: list[int]) -> Finding:
+    """The silent ranks may be connecting to a dead one, or its file was just not collected."""
+    found, alive = _silent(graph, silent), wording.with_subject(missing, "[is|are] alive")
+    return replace(
+        found,
+        message=f"{found.message}; {wording.ranks(missing)} left no dump, and may be the cause",
+        advice=f"{found.advice} Find out whether {alive}.",
+        culprits=tuple(sorted({*found.culprits, *missing})),
+    )
 
 
 def _overtaken_in(history: History, rank: int) -> Call | None:

@@ -41,6 +41,11 @@ def _inconclusive(job: JobLog) -> LogCause:
         message = "the log holds no timeout, error or failed rank that dryrank knows"
     elif not job.shows_a_failure:
         message = "the log shows errors, but none that is known to have ended a rank"
+    elif job.unlogged:
+        message = (
+            f"{wording.ranks(job.unlogged)} may be the cause, but these files hold only the other "
+            "ranks' logs"
+        )
     elif len(timeouts) == job.world > 1 and len(set(map(rows.describe, timeouts.values()))) == 1:
         message = (
             f"all ranks had joined {rows.operation_of(timeouts[0])}, and the log does not tell "

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
+from emulator.diagnosis.findings import group_by
 from emulator.incidents.logs.lines import Source
 from emulator.incidents.logs.records import (
     Cause,
@@ -64,6 +65,7 @@ class JobLog:
     has_gaps: bool  # so that a rank may only seem to be silent
     ranks: dict[int, RankLog]
     unplaced: list[Record]  # of no rank that the log names
+    unlogged: list[int]  # ranks whose files were not given
 
     @property
     def timeouts(self) -> dict[int, Timeout]:
@@ -99,14 +101,31 @@ def job_of(evidence: Evidence, files: Collection[str], world_of_dumps: int = 0) 
     is_known = bool(world_of_dumps) or any(it.group and it.group.is_default for it in sized)
     # A `world_size` may be that of a checkpoint, so it is believed only about one more rank.
     stated = 0 if is_known else min((it for it in evidence.stated_worlds if it >= seen), default=0)
+    waiting = {rank for rank, log in ranks.items() if log.has_waited}
+    world = min(max(seen, stated), MOST_RANKS)
     return JobLog(
-        min(max(seen, stated), MOST_RANKS),
+        world,
         is_known or bool(stated),
         evidence.is_folded,
         evidence.is_folded or evidence.has_gaps or stated > seen + 1,
         dict(sorted(ranks.items())),
         unplaced,
+        _unlogged(ranks, world, [it for it in files if of_writers.get(Source(it)) not in waiting]),
     )
+
+
+def _unlogged(ranks: dict[int, RankLog], world: int, other_files: Collection[str]) -> list[int]:
+    """Where each rank or node has a file, finds those with none. A stuck rank would have one."""
+    waits = {rank: log.timeout or log.errors.get(Cause.PEERS) for rank, log in ranks.items()}
+    files = {rank: wait.quotation.file for rank, wait in waits.items() if wait}
+    by_file = group_by(files, files.__getitem__)
+    if len(by_file) < 2:
+        return []
+    per_file = max(max(same) - min(same) + 1 for same in by_file.values())
+    logged = {rank // per_file for rank, log in ranks.items() if rank in files or log.progress}
+    others = [rank for rank in range(world) if rank // per_file not in logged]
+    spare = set(other_files) - by_file.keys()
+    return others if len({rank // per_file for rank in others}) > len(spare) else []
 
 
 def _rank_of(source: Source, record: Record, of_writers: dict[Source, int]) -> int | None:

@@ -86,7 +86,8 @@ def absent_ranks(job: JobLog) -> LogCause | None:
     absent = {
         rank: job.ranks.get(rank, RankLog()) for rank in range(job.world) if rank not in waiting
     }
-    if job.has_gaps or any(isinstance(it, Timeout | Error) for it in job.unplaced) or not waiting:
+    is_partial = job.has_gaps or job.unlogged
+    if is_partial or any(isinstance(it, Timeout | Error) for it in job.unplaced) or not waiting:
         return None
     if not absent:
         return _behind_on_its_gpu(job)

@@ -179,6 +179,29 @@ def test_positions_in_subgroups_are_not_taken_for_ranks(tmp_path):
     assert "TENSOR_MODEL_PARALLEL_GROUP" in str(result)
 
 
+@pytest.mark.parametrize(
+    ("per_file", "name"), [(1, "rank_{}.log"), (1, "{}-pod7.txt"), (8, "node{}.log")]
+)
+def test_ranks_are_silent_only_if_their_file_is_given(per_file, name, tmp_path):
+    ranks = [list(range(at * per_file, (at + 1) * per_file)) for at in range(4)]
+    start = f"world_size={4 * per_file}\n"
+    logs = {name.format(at): start + timeouts(ranks[at]) for at in (0, 1, 3)}
+    result = diagnose(tmp_path, logs)
+    assert verdict(result) == UNDECIDED
+    assert "hold only the other ranks' logs" in result.findings[0].message
+    assert verdict(diagnose(tmp_path, {name.format(2): start})) == ("stalled", ranks[2])
+
+
+@pytest.mark.parametrize("silent", [0, 7, 8, 15])
+def test_a_rank_is_silent_if_its_nodes_file_is_given(silent, tmp_path):
+    logs = {
+        f"node{node}.log": "world_size=16\n"
+        + timeouts(rank for rank in all_but(16, silent) if rank // 8 == node)
+        for node in range(2)
+    }
+    assert verdict(diagnose(tmp_path, logs)) == ("stalled", [silent])
+
+
 def test_the_report_shows_its_lines_and_how_sure_it_is(tmp_path):
     result = diagnose(tmp_path, traceback(2, OUT_OF_MEMORY) + timeouts([0, 1, 3]))
     text = " ".join(str(result).split())
@@ -214,7 +237,7 @@ def test_a_rank_that_speaks_after_its_end_has_been_restarted(tmp_path):
 def test_only_the_last_attempts_folder_counts(tmp_path):
     logs = {"run/attempt_9/0/stderr.log": traceback(0, "OSError: busy")}
     logs |= {f"run/attempt_10/{rank}/stderr.log": timeout(rank) for rank in (0, 1, 3)}
-    result = diagnose(tmp_path, logs)
+    result = diagnose(tmp_path, logs | {"run/attempt_10/2/stderr.log": ""})
     assert verdict(result) == ("stalled", [2])
     assert "last attempt" in str(result)
 
