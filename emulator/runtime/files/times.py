@@ -11,6 +11,7 @@ from typing import Any
 
 import torch.serialization
 
+from emulator.model import open_flags
 from emulator.model.source import Origin, origin
 from emulator.model.units import SECOND
 from emulator.runtime.current_rank import current, driving
@@ -19,7 +20,6 @@ from emulator.runtime.files.overlay.calls import real_stat
 from emulator.runtime.patches import Patches
 
 _STAT_OF_AN_ENTRY = os.DirEntry.stat
-_WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
 def _file_clock() -> FileClock | None:
@@ -77,7 +77,7 @@ def _note_a_write() -> None:
 
 def _open(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     mode = args[1] if len(args) > 1 else kwargs.get("mode", kwargs.get("flags", ""))
-    if (mode & _WRITING_FLAGS) if isinstance(mode, int) else set(str(mode)) & set("wax+"):
+    if (mode & open_flags.WRITING) if isinstance(mode, int) else set(str(mode)) & set("wax+"):
         _note_a_write()
     return real(*args, **kwargs)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+from emulator.model import open_flags
+
 _CHANGES = frozenset(
     {f"os.{name}" for name in ("remove", "rename", "rmdir", "link", "symlink", "truncate")}
     | {f"os.{name}" for name in ("chmod", "chown", "utime", "setxattr", "removexattr", "lockf")}
@@ -18,7 +19,7 @@ _CHANGES = frozenset(
 def reaches_outside(event: str, args: tuple[Any, ...]) -> bool:
     if event == "open":
         path, _, flags = args
-        return bool(flags & _WRITING) and not isinstance(path, int) and path != os.devnull
+        return bool(flags & open_flags.WRITING) and not isinstance(path, int) and path != os.devnull
     if event == "os.mkdir":
         return not os.path.isdir(args[0])
     if event == "socket.bind":  # a port is free again when the process ends

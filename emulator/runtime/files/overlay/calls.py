@@ -17,6 +17,7 @@ from posix import fstat
 from posix import open as open_descriptor
 from typing import Any
 
+from emulator.model import open_flags
 from emulator.runtime.files.overlay.entries import Entries
 from emulator.runtime.files.overlay.tree import Tree
 from emulator.runtime.patches import Aliases, Patches, StandIn, built_in
@@ -25,7 +26,6 @@ Call = Callable[..., Any]
 Locate = Callable[[str], str]
 
 SEEN = "dryrank_is_from_the_overlay"  # marks an error that the real file system would have given
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _READERS = "stat", "access", "statvfs", "getxattr", "listxattr"
 _CHANGERS = "chmod", "chown", "utime", "truncate", "setxattr", "removexattr", "chflags"
 
@@ -108,7 +108,7 @@ class FileCalls:
         return self._on_path(self.tree.for_removing, real, *args, **kwargs)
 
     def change(self, real: Call, /, *args: Any, **kwargs: Any) -> Any:
-        if args and isinstance(args[0], int) and not fcntl(args[0], F_GETFL) & _WRITING:
+        if args and isinstance(args[0], int) and not fcntl(args[0], F_GETFL) & open_flags.WRITING:
             return None  # the descriptor may be of an original
         follows = kwargs.get("follow_symlinks", not real.__name__.startswith("l"))
         locate = functools.partial(self.tree.for_writing, follows=follows)
@@ -174,7 +174,7 @@ class FileCalls:
                 return f"{self.tree.find(given.rstrip('/') or '/', follows=False).path}/"
             if flags & os.O_CREAT and flags & os.O_EXCL:
                 return self.tree.for_creating(given)
-            if flags & _WRITING:
+            if flags & open_flags.WRITING:
                 return self.tree.for_writing(given, not flags & os.O_TRUNC, follows)
             name, found = self.tree.find(given, follows or given.endswith("/"))
             return found
