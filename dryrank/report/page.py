@@ -79,7 +79,8 @@ def _has_times(run: ResultFile) -> bool:
 
 
 def _profile_tables(profile: Profile | None) -> list[ProfileTable]:
-    if profile and (profile.steps or any(kind.peak >= _MIN_PEAK for kind in profile.memory)):
+    """Only a GPU's work is timed, so a step on the CPU would seem to have no compute."""
+    if profile and any(profile.steps or kind.peak >= _MIN_PEAK for kind in profile.memory):
         return tables_of(profile, "peak memory", size_text)
     return []
 

@@ -90,6 +90,13 @@ def test_a_run_with_a_few_bytes_on_its_gpus_has_no_table_of_memory(visit):
     assert visit(data).locator(".profile").count() == 0
 
 
+def test_training_on_the_cpu_has_no_table_of_step_times(visit):
+    data = test_profile.run(test_profile.train).to_dict()
+    data["profile"]["memory"] = []
+    assert data["profile"]["steps"]
+    assert visit(data).locator(".profile").count() == 0
+
+
 def test_the_command_that_reproduces_a_run_is_on_its_page(visit, command, script, tmp_path):
     file = script("world: 2\nsteps: [barrier: {ranks: [0]}]\n", "<img src=x>.yaml")
     printed = command("run", file, "--json", "r.json")[2].splitlines()[-1]
