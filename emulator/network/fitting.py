@@ -126,9 +126,11 @@ def fit(start: Timing, samples: Sequence[Sample]) -> Fit:
 
 
 def _best_values(start: Timing, samples: Sequence[Sample], names: list[str]) -> dict[str, float]:
-    def loss(constants: Mapping[str, float], _: str) -> float:
+    telling = {name: [it for it in samples if _can_show(it, name)] for name in names}
+
+    def loss(constants: Mapping[str, float], moving: str) -> float:
         timing = start.with_fit(constants)
-        return misfit((predict(timing, sample), sample.time) for sample in samples)
+        return misfit((predict(timing, it), it.time) for it in telling.get(moving) or samples)
 
     # With a latency that is far off, a bandwidth can settle at a wrong value. So each goes first.
     presets = {name: getattr(start, name) for name in names}

@@ -45,6 +45,13 @@ def test_two_ranks_show_the_launch_time_and_no_latency(kind):
     assert fit.constants["launch"] == pytest.approx(PRESET.launch + 30_000, rel=0.1)
 
 
+def test_large_all_reduces_do_not_let_all_to_all_set_a_latency():
+    large = sweep("all_reduce", 4, sizes=[1 << 25, 1 << 27, 1 << 28, 1 << 30])
+    fit = fitting.fit(PRESET, sweep("all_to_all", 4, extra=100_000) + large)
+    small = sweep("all_reduce", 4)[0]
+    assert fitting.predict(PRESET.with_fit(fit.constants), small) < 1.5 * small.time
+
+
 def test_a_bandwidth_does_not_make_up_for_a_latency_that_keeps_its_preset():
     fit = fitting.fit(PRESET, sweep("all_to_all", nodes=4, extra=100_000))
     assert fit.constants == pytest.approx({"network_bandwidth": PRESET.network_bandwidth}, rel=0.1)
