@@ -11,6 +11,7 @@ from emulator.incidents.dump import PENDING
 from emulator.incidents.files import describe
 from emulator.incidents.to_trace import ImportedJob, match_key
 from emulator.model.trace.calls import Call
+from emulator.model.trace.waits import NoProgress
 
 
 class Confidence(enum.IntEnum):
@@ -72,8 +73,10 @@ def _reasons_for(cause: Finding, imported: ImportedJob) -> Iterator[_Reason]:
         yield MEDIUM, _OVERTAKEN
     else:
         yield _REASON_BY_CODE.get(cause.code, (LOW, "no rule explains these dumps"))
-    if cause.code == "stalled" and not imported.progress.missing.isdisjoint(cause.culprits):
-        yield LOW, "a rank with no file may have died, or its file was not collected"
+    waits = (end.wait for end in imported.trace.ends.values() if end.wait)
+    silent = [wait.rank for wait in waits if wait.subject is NoProgress.SILENT]
+    if silent and not imported.progress.missing.isdisjoint(cause.culprits):
+        yield LOW, f"if a file was just not collected, look at {wording.ranks(silent)}"
     if cause.code == "deadlock" and _awaits_a_queued_call(imported):
         yield MEDIUM, _QUEUED
     oldest = [queue[0] for queue in imported.progress.pending.values()]

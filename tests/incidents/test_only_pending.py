@@ -157,6 +157,15 @@ def test_a_file_that_was_not_collected_does_not_hide_silent_ranks(lost, tmp_path
     assert (lost in result.culprits) == (result.confidence == "low") == (lost >= 8)
 
 
+@pytest.mark.parametrize("tensor", [2, 4])
+def test_ranks_that_connect_to_a_dead_one_are_not_blamed(tensor, tmp_path):
+    steps = [{"repeat": 3, "steps": ["all_reduce", {"all_reduce": {"group": "tensor"}}]}]
+    keys = {"backend": "nccl", "mesh": {"data": 2, "tensor": tensor}, "steps": steps}
+    crash = {"rank": 1, "before": "all_reduce", "nth": 2}
+    dryrank.run(keys | {"faults": [{"crash": crash}]}).save_dumps(tmp_path)
+    assert verdict(dryrank.import_dumps(tmp_path)) == ("crash", ["died"], [1])
+
+
 def test_a_rank_that_is_past_a_broadcast_is_not_waited_for(tmp_path):
     job = Job(3).call(times=4).call("broadcast", ranks=[0]).call("broadcast", ranks=[1], done=False)
     result = job.call(ranks=[0, 1], done=False).diagnose(tmp_path, change=only_pending)

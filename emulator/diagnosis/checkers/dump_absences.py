@@ -37,9 +37,9 @@ def explain_by_dumps(graph: WaitGraph) -> Finding | None:
     # And no rank falls behind its peers because another has died.
     has_fallen_behind = any(_overtaken_in(graph.history, rank) for rank in silent)
     if missing and not (0 < len(silent) < len(missing) or has_fallen_behind):
-        if silent and _have_stopped_alone(graph, silent):
-            return _silent_or_dead(graph, silent, missing)
-        return _absent("died", "left no dump", graph, missing, _DEAD_ADVICE, silent)
+        return _silent_or_dead(graph, silent, missing) or _absent(
+            "died", "left no dump", graph, missing, _DEAD_ADVICE, silent
+        )
     if silent:
         return _silent(graph, silent)
     if deadlock := find_deadlock(graph):
@@ -137,20 +137,34 @@ def _silent(graph: WaitGraph, silent: list[int]) -> Finding:
     return Finding(code, message + blame.doubt, rows, advice, blame.culprits, graph.time)
 
 
-def _have_stopped_alone(graph: WaitGraph, silent: list[int]) -> bool:
-    """Whether more ranks have gone on, where a wait for a dead rank would mostly be recorded."""
+def _stopped_in_a_loop(graph: WaitGraph, silent: list[int]) -> bool:
+    """Whether silent ranks are a minority in a collective on NCCL that they have made twice.
+
+    They have then made their connections, and a wait for a dead rank would be in their dumps.
+    """
     waits = (graph.waits[rank] for rank in graph.waiting_for(silent))
-    return any(
-        isinstance(call := same[0].subject, Call)
-        and call.group.traits.uses_streams
-        and len(same) > len(graph.needs[same[0].rank].absent.keys() & silent)
-        for same in partition(waits, lambda wait: graph.needs[wait.rank].key)
-    )
+    for same in partition(waits, lambda wait: graph.needs[wait.rank].key):
+        call, absent = same[0].subject, graph.needs[same[0].rank].absent.keys() & silent
+        if not (isinstance(call, Call) and call.group.traits.uses_streams):
+            continue
+        if len(same) > len(absent) and _is_a_repeat(graph.history, call, min(absent)):
+            return True
+    return False
 
 
-def _silent_or_dead(graph: WaitGraph, silent: list[int], missing: list[int]) -> Finding:
-    """The silent ranks may be connecting to a dead one, or its file was just not collected."""
-    found, alive = _silent(graph, silent), wording.with_subject(missing, "[is|are] alive")
+def _is_a_repeat(history: History, call: Call, rank: int) -> bool:
+    """A dump that has lost the group's first call is of a job that is well under way."""
+    earlier = [it for it in history.calls[rank] if it.group is call.group]
+    has_lost_the_start = call.seq > 1 and all(it.seq > 1 for it in earlier)
+    alike = [(it.signature, it.site.frames) for it in earlier]
+    return has_lost_the_start or alike.count((call.signature, call.site.frames)) > 1
+
+
+def _silent_or_dead(graph: WaitGraph, silent: list[int], missing: list[int]) -> Finding | None:
+    """Names both, since a missing file may just not have been collected."""
+    if not _stopped_in_a_loop(graph, silent) or (found := _silent(graph, silent)).code != "stalled":
+        return None
+    alive = wording.with_subject(missing, "[is|are] alive")
     return replace(
         found,
         message=f"{found.message}; {wording.ranks(missing)} left no dump, and may be the cause",

@@ -43,8 +43,7 @@ def _inconclusive(job: JobLog) -> LogCause:
         message = "the log shows errors, but none that is known to have ended a rank"
     elif job.unlogged:
         message = (
-            f"{wording.ranks(job.unlogged)} may be the cause, but these files hold only the other "
-            "ranks' logs"
+            f"the log shows a failure, but none of these files is of {wording.ranks(job.unlogged)}"
         )
     elif len(timeouts) == job.world > 1 and len(set(map(rows.describe, timeouts.values()))) == 1:
         message = (

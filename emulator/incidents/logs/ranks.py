@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Collection
@@ -26,6 +27,7 @@ _RANK_IN_A_NAME = re.compile(
     r"(?<!node)(?<!node[-_])(?<!local[-_])rank[-_=.]?(\d{1,6})", re.IGNORECASE
 )
 _LAST_NUMBER = re.compile(r"(\d{1,6})\D*$")
+_NUMBER = re.compile(r"\d+")
 _OF_EQUAL_PARTS = "ALLGATHER", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE"
 
 
@@ -101,7 +103,6 @@ def job_of(evidence: Evidence, files: Collection[str], world_of_dumps: int = 0) 
     is_known = bool(world_of_dumps) or any(it.group and it.group.is_default for it in sized)
     # A `world_size` may be that of a checkpoint, so it is believed only about one more rank.
     stated = 0 if is_known else min((it for it in evidence.stated_worlds if it >= seen), default=0)
-    waiting = {rank for rank, log in ranks.items() if log.has_waited}
     world = min(max(seen, stated), MOST_RANKS)
     return JobLog(
         world,
@@ -110,21 +111,28 @@ def job_of(evidence: Evidence, files: Collection[str], world_of_dumps: int = 0) 
         evidence.is_folded or evidence.has_gaps or stated > seen + 1,
         dict(sorted(ranks.items())),
         unplaced,
-        _unlogged(ranks, world, [it for it in files if of_writers.get(Source(it)) not in waiting]),
+        _unlogged(ranks, world, files, of_writers),
     )
 
 
-def _unlogged(ranks: dict[int, RankLog], world: int, other_files: Collection[str]) -> list[int]:
+def _unlogged(
+    ranks: dict[int, RankLog], world: int, files: Collection[str], of_writers: dict[Source, int]
+) -> list[int]:
     """Where each rank or node has a file, finds those with none. A stuck rank would have one."""
     waits = {rank: log.timeout or log.errors.get(Cause.PEERS) for rank, log in ranks.items()}
-    files = {rank: wait.quotation.file for rank, wait in waits.items() if wait}
-    by_file = group_by(files, files.__getitem__)
+    file_of = {rank: wait.quotation.file for rank, wait in waits.items() if wait}
+    by_file = group_by(file_of, file_of.__getitem__)
     if len(by_file) < 2:
         return []
-    per_file = max(max(same) - min(same) + 1 for same in by_file.values())
-    logged = {rank // per_file for rank, log in ranks.items() if rank in files or log.progress}
+    spans = [(min(same), max(same)) for same in by_file.values()]
+    per_file = next(n for n in itertools.count(1) if all(a // n == b // n for a, b in spans))
+    has_spoken = (rank for rank, log in ranks.items() if rank in file_of or log.progress)
+    logged = {rank // per_file for rank in (*has_spoken, *of_writers.values())}
     others = [rank for rank in range(world) if rank // per_file not in logged]
-    spare = set(other_files) - by_file.keys()
+    # A file that shows no rank may be theirs, unless the ranks' files are named in another way.
+    patterns = {_NUMBER.sub("", file) for file in by_file}
+    unnamed = [it for it in files if it not in by_file and Source(it) not in of_writers]
+    spare = [it for it in unnamed if len(patterns) > 1 or _NUMBER.sub("", it) in patterns]
     return others if len({rank // per_file for rank in others}) > len(spare) else []
 
 

@@ -186,20 +186,21 @@ def test_ranks_are_silent_only_if_their_file_is_given(per_file, name, tmp_path):
     ranks = [list(range(at * per_file, (at + 1) * per_file)) for at in range(4)]
     start = f"world_size={4 * per_file}\n"
     logs = {name.format(at): start + timeouts(ranks[at]) for at in (0, 1, 3)}
-    result = diagnose(tmp_path, logs)
+    others = {name.format(at) + ".out": start for at in (0, 1, 3)} | {"slurm-77.out": start}
+    result = diagnose(tmp_path, logs | others)
     assert verdict(result) == UNDECIDED
-    assert "hold only the other ranks' logs" in result.findings[0].message
+    assert "none of these files is of rank" in result.findings[0].message
     assert verdict(diagnose(tmp_path, {name.format(2): start})) == ("stalled", ranks[2])
 
 
-@pytest.mark.parametrize("silent", [0, 7, 8, 15])
+@pytest.mark.parametrize("silent", [[0], [7], [8], [15], [0, 8], [7, 15]])
 def test_a_rank_is_silent_if_its_nodes_file_is_given(silent, tmp_path):
     logs = {
         f"node{node}.log": "world_size=16\n"
-        + timeouts(rank for rank in all_but(16, silent) if rank // 8 == node)
+        + timeouts(rank for rank in all_but(16, *silent) if rank // 8 == node)
         for node in range(2)
     }
-    assert verdict(diagnose(tmp_path, logs)) == ("stalled", [silent])
+    assert verdict(diagnose(tmp_path, logs)) == ("stalled", silent)
 
 
 def test_the_report_shows_its_lines_and_how_sure_it_is(tmp_path):
