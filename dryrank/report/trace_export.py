@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from dryrank.report import folding, schema
 from dryrank.report.rows import source_line
 from emulator.diagnosis.findings import CODES, Finding, Verdict
+from emulator.model.recorder_entries import NO_DESCRIPTION
 from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.rank_events import NewGroupCall
@@ -81,7 +82,7 @@ def _descriptions(trace: Trace) -> dict[Group, str]:
         (call.name, call.members[0]): call.description
         for timed in trace.events
         if isinstance(call := timed.event, NewGroupCall) and call.is_member
-        if call.description != "undefined"
+        if call.description != NO_DESCRIPTION
     }
     keys = {group: (group.name, group.members[0]) for group in trace.groups if not group.is_default}
     return {group: given[key] for group, key in keys.items() if key in given}

@@ -39,5 +39,5 @@ def diagnose_dumps(dump_set: DumpSet, silenced: Collection[str]) -> DiagnosedDum
     if cause is None and (gap := why_inconclusive(imported)) and gap.code not in silenced:
         diagnosis = Diagnosis(gap.verdict.value, (), [gap, *diagnosis.findings], [])
     level, why = confidence.assess(imported, cause)
-    trace.notices = [f"confidence is {level.name.lower()}: {why}", *confidence.notices(imported)]
+    trace.notices = [level.notice(why), *confidence.notices(imported)]
     return DiagnosedDumps(imported, diagnosis, cause, level)

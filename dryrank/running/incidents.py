@@ -84,9 +84,9 @@ def diagnose_incident(
     job = job_of(evidence, names, dumps.imported.job.world if dumps else 0)
     cause, read = find_cause(job), [*dump_set.files, *(logs if dumps else texts)]
     if dumps is not None and _dumps_decide(dumps, job, cause):
-        return _of_dumps(name, _with_lines(dumps, job, cause), read)
-    incident = _of_logs(name, job, cause, dumps, silenced, _notes(evidence, dump_set, texts))
-    return incident._replace(files=read)
+        dumps.imported.trace.notices += _notices_of_logs(job, cause)
+        return _of_dumps(name, dumps, read)
+    return _of_logs(name, job, cause, dumps, silenced, _notes(evidence, dump_set, texts), read)
 
 
 def _may_be_a_log(path: Path) -> bool:
@@ -158,11 +158,10 @@ def _of_dumps(name: str, dumps: DiagnosedDumps, files: list[Path]) -> Incident:
     )
 
 
-def _with_lines(dumps: DiagnosedDumps, job: JobLog, cause: LogCause) -> DiagnosedDumps:
+def _notices_of_logs(job: JobLog, cause: LogCause) -> list[str]:
     blames = bool(cause.finding.culprits)
     notice = f"by the logs alone, {cause.finding.message}" if blames else "the logs name no culprit"
-    dumps.imported.trace.notices += [notice, *rows.notes_of(job)]
-    return dumps
+    return [notice, *rows.notes_of(job)]
 
 
 def _of_logs(
@@ -172,6 +171,7 @@ def _of_logs(
     dumps: DiagnosedDumps | None,
     silenced: Collection[str],
     notes: list[str],
+    files: list[Path],
 ) -> Incident:
     finding = cause.finding
     if dumps is None:
@@ -182,13 +182,13 @@ def _of_logs(
         trace = dumps.imported.trace
         trace.world = max(trace.world, job.world)
         trace.ends |= {rank: RankEnd(Status.STUCK, 0) for rank in range(len(trace.ends), job.world)}
-    sure = f"confidence is {cause.confidence.name.lower()}: {cause.why}"
+    sure = cause.confidence.notice(cause.why)
     trace.notices = [sure] * bool(finding.culprits) + [*rows.notes_of(job), *notes]
     found = [finding, *(dumps.diagnosis.findings if dumps else ())]
     shown = [it for it in found if it.code not in silenced]
     diagnosis = Diagnosis(finding.verdict.value, finding.culprits, shown, [])
     scenario = (lambda: of_logs.write_scenario(job, finding)) if finding.culprits else None
-    return Incident(_result(name, trace, diagnosis, cause.confidence), [], scenario)
+    return Incident(_result(name, trace, diagnosis, cause.confidence), files, scenario)
 
 
 def _status(job: JobLog, rank: int) -> Status:

@@ -19,6 +19,9 @@ class Confidence(enum.IntEnum):
     MEDIUM = enum.auto()
     HIGH = enum.auto()
 
+    def notice(self, why: str) -> str:
+        return f"confidence is {self.name.lower()}: {why}"
+
 
 LOW, MEDIUM, HIGH = Confidence
 _Reason = tuple[Confidence, str]  # the highest confidence that it permits, and a sentence

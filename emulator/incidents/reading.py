@@ -10,7 +10,14 @@ from itertools import compress, repeat
 from typing import Any
 
 from emulator.incidents import batches, fields, group_status, plain_data
-from emulator.incidents.dump import DESCRIBING_KEYS, PENDING, Dump, InternTable, Membership
+from emulator.incidents.dump import (
+    DESCRIBING_KEYS,
+    PENDING,
+    Dump,
+    InternTable,
+    Membership,
+    RecordedOp,
+)
 from emulator.incidents.plain_data import UnreadableDump
 from emulator.model.rank_set import RankSet
 from emulator.model.units import MICROSECOND
@@ -59,14 +66,13 @@ def read_dump(data: bytes, interned: InternTable) -> Dump:
         content.get("pg_status"), dump.members, groups
     )
     if not only_retires:
-        _read_messages_and_batches(dump, entries, interned)
+        _read_messages_and_batches(dump, distinct, entries, interned)
     return dump
 
 
 def _read_messages_and_batches(
-    dump: Dump, entries: list[dict[str, Any]], interned: InternTable
+    dump: Dump, distinct: set[RecordedOp], entries: list[dict[str, Any]], interned: InternTable
 ) -> None:
-    distinct = set(dump.operations)
     message_seqs = _numbers(entries, "p2p_seq_id", "seq_id")
     after_messages = set(compress(dump.operations, message_seqs))
     dump.groups_with_messages = {operation.membership.name for operation in after_messages}

@@ -12,7 +12,7 @@ from emulator.incidents.confidence import HIGH, MEDIUM
 from emulator.incidents.logs import rows
 from emulator.incidents.logs.blame import LogCause, blame
 from emulator.incidents.logs.ranks import JobLog, RankLog
-from emulator.incidents.logs.records import Cause, Error, Remark, Timeout
+from emulator.incidents.logs.records import Cause, Error, Exit, Remark, Timeout
 
 _FOLLOWS = "What the other ranks report follows from this."
 
@@ -23,7 +23,7 @@ def _is_seen_to_fail(log: RankLog) -> bool:
 
 def _own_errors(job: JobLog) -> dict[int, Error]:
     """Programs print the tracebacks of errors that they catch, so something must confirm one."""
-    errors = {rank: it for rank, log in job.ranks.items() if (it := log.errors.get(Cause.OWN))}
+    errors = job.errors(Cause.OWN)
     kinds = Counter(error.kind for error in errors.values())
     waiting = sum(log.has_waited for log in job.ranks.values())
 
@@ -41,15 +41,21 @@ def _own_errors(job: JobLog) -> dict[int, Error]:
     return {rank: error for rank, error in errors.items() if is_fatal(error, job.ranks[rank])}
 
 
-def _has_died(job: JobLog, log: RankLog) -> bool:
+def _deaths(job: JobLog) -> dict[int, Exit]:
     """An abort or an exit status says nothing where the ranks' own output is not in the log."""
-    if log.exit is None or log.has_waited or log.errors or not _is_seen_to_fail(log):
-        return False
-    if log.exit.code < 0 and log.exit.code not in (-signal.SIGABRT, -signal.SIGINT, -signal.SIGHUP):
-        return not any(isinstance(it, Remark) and it.ends_all_ranks for it in job.unplaced)
-    is_explained = any(isinstance(it, Timeout | Error) for it in job.unplaced) or log.remarks
-    others = any(other.has_waited for other in job.ranks.values())
-    return log.exit.code > 0 and others and not is_explained
+    are_all_ended = any(isinstance(it, Remark) and it.ends_all_ranks for it in job.unplaced)
+    has_unplaced_failure = any(isinstance(it, Timeout | Error) for it in job.unplaced)
+    has_any_waited = any(log.has_waited for log in job.ranks.values())
+
+    def has_died(log: RankLog, code: int) -> bool:
+        if log.has_waited or log.errors or not _is_seen_to_fail(log):
+            return False
+        if code < 0 and code not in (-signal.SIGABRT, -signal.SIGINT, -signal.SIGHUP):
+            return not are_all_ended
+        return code > 0 and has_any_waited and not (has_unplaced_failure or log.remarks)
+
+    logs = job.ranks.items()
+    return {rank: log.exit for rank, log in logs if log.exit and has_died(log, log.exit.code)}
 
 
 def _first_errors(job: JobLog, errors: dict[int, Error]) -> tuple[Error, list[int]]:
@@ -65,7 +71,7 @@ def _first_errors(job: JobLog, errors: dict[int, Error]) -> tuple[Error, list[in
 
 def failed_by_itself(job: JobLog) -> LogCause | None:
     errors = _own_errors(job) or _errors_of_exits(job)
-    dead = {rank: log.exit for rank, log in job.ranks.items() if log.exit and _has_died(job, log)}
+    dead = _deaths(job)
     is_sure = any(
         it.is_uncaught or _is_seen_to_fail(job.ranks[rank]) for rank, it in errors.items()
     )
@@ -107,7 +113,7 @@ def _errors_of_exits(job: JobLog) -> dict[int, Error]:
 
 def out_of_memory_before_its_wait(job: JobLog) -> LogCause | None:
     """Its handler may have skipped a batch or called a barrier, or the rank hangs in its exit."""
-    errors = {rank: it for rank, log in job.ranks.items() if (it := log.errors.get(Cause.OWN))}
+    errors = job.errors(Cause.OWN)
     if len(errors) != 1 or sum(log.has_waited for log in job.ranks.values()) < 2:
         return None
     ((rank, error),) = errors.items()

@@ -40,9 +40,13 @@ class RankLog:
     remarks: list[Remark] = field(default_factory=list)
 
     @property
+    def wait(self) -> Timeout | Error | None:
+        """The record in which the rank gave up on its peers, or lost one."""
+        return self.timeout or self.errors.get(Cause.PEERS)
+
+    @property
     def has_waited(self) -> bool:
-        """Whether the rank has given up on its peers, or has lost one."""
-        return self.timeout is not None or Cause.PEERS in self.errors
+        return self.wait is not None
 
     def add(self, record: Record) -> None:
         match record:
@@ -72,6 +76,9 @@ class JobLog:
     @property
     def timeouts(self) -> dict[int, Timeout]:
         return {rank: log.timeout for rank, log in self.ranks.items() if log.timeout}
+
+    def errors(self, cause: Cause) -> dict[int, Error]:
+        return {rank: log.errors[cause] for rank, log in self.ranks.items() if cause in log.errors}
 
     @property
     def is_empty(self) -> bool:
@@ -119,8 +126,7 @@ def _unlogged(
     ranks: dict[int, RankLog], world: int, files: Collection[str], of_writers: dict[Source, int]
 ) -> list[int]:
     """Where each rank or node has a file, finds those with none. A stuck rank would have one."""
-    waits = {rank: log.timeout or log.errors.get(Cause.PEERS) for rank, log in ranks.items()}
-    file_of = {rank: wait.quotation.file for rank, wait in waits.items() if wait}
+    file_of = {rank: log.wait.quotation.file for rank, log in ranks.items() if log.wait}
     by_file = group_by(file_of, file_of.__getitem__)
     if len(by_file) < 2:
         return []

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from emulator.incidents.logs.lines import Line, Source
+from emulator.model.recorder_entries import DEFAULT_DESCRIPTION
 from emulator.model.source import Frame
 
 MOST_RECORDS = 500_000
@@ -41,7 +42,9 @@ class GroupName(NamedTuple):
 
     @property
     def is_default(self) -> bool:
-        return self.description == "default_pg" or (self.number == "0" and not self.description)
+        return self.description == DEFAULT_DESCRIPTION or (
+            self.number == "0" and not self.description
+        )
 
 
 @dataclass

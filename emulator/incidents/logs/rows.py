@@ -12,12 +12,13 @@ from emulator.incidents.logs.ranks import JobLog, RankLog
 from emulator.incidents.logs.records import Cause, Error, Exit, Record, Remark, Timeout
 from emulator.incidents.vocabulary import KINDS
 from emulator.model.operations import OpKind
+from emulator.model.recorder_entries import NO_DESCRIPTION
 from emulator.model.source import CallSite, Frame, user_frames
+from emulator.model.trace.callers import API_FILE
 from emulator.model.units import MILLISECOND
 
 _KINDS = {name.replace("_", ""): kind for name, kind in KINDS.items()}
 _KINDS |= {"alltoallbase": OpKind.ALL_TO_ALL, "reducescatterbase": OpKind.REDUCE_SCATTER}
-_API_FILE = "torch/distributed/distributed_c10d.py"
 _STDLIB = re.compile(r"/lib/python[\d.]+/(?!(site|dist)-packages/)")
 _LONGEST_MESSAGE = 160
 # What an error from peers means, by its words.
@@ -40,7 +41,7 @@ def operation_of(timeout: Timeout) -> str:
     text = f"{kind.value if kind else timeout.operation.lower()} #{timeout.seq}"
     if group is None:
         return text
-    name = group.description if group.description not in ("", "undefined") else group.name
+    name = group.description if group.description not in ("", NO_DESCRIPTION) else group.name
     return (
         f"{text} on {'the default group' if group.is_default else f'group {name or group.number}'}"
     )
@@ -49,7 +50,7 @@ def operation_of(timeout: Timeout) -> str:
 def function_of(error: Error) -> str:
     """Returns the function of `torch.distributed` in which it was raised, or else `backward`."""
     for frame in reversed(error.frames):
-        if frame.file.endswith(_API_FILE) and not frame.function.startswith("_"):
+        if frame.file.endswith(f"torch/{API_FILE}") and not frame.function.startswith("_"):
             return frame.function
     return next((it.function for it in error.frames if it.function == "backward"), "")
 
@@ -90,7 +91,7 @@ def describe(record: Record) -> str:
 
 def _statement(log: RankLog) -> tuple[str, Record] | None:
     """Returns what says most about a rank."""
-    if record := log.timeout or log.errors.get(Cause.PEERS) or log.errors.get(Cause.OWN):
+    if record := log.wait or log.errors.get(Cause.OWN):
         return describe(record), record
     if (progress := log.progress) is not None:
         done = f"had made {wording.count(progress.enqueued, 'collective')} on the default group"

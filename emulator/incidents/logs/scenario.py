@@ -10,13 +10,12 @@ from emulator.diagnosis.findings import Finding
 from emulator.incidents.logs import rows
 from emulator.incidents.logs.ranks import JobLog
 from emulator.incidents.logs.records import Cause
+from emulator.incidents.scenarios import sizing
 from emulator.incidents.scenarios.layout import spans
-from emulator.model.job import MOST_GPUS
 from emulator.model.operations import OpKind
+from emulator.model.units import SECOND
 
 _STEPS = OpKind.ALL_REDUCE, OpKind.ALL_GATHER, OpKind.REDUCE_SCATTER, OpKind.ALL_TO_ALL
-_MOST_RANKS_WITH_DATA, _USUAL_NODE = 64, 8
-_USUAL_TIMEOUT, _LONGEST_TIMEOUT, _REAL_TIMEOUT = 600, 86_400, 3  # seconds
 
 
 def write_scenario(job: JobLog, cause: Finding) -> str:
@@ -24,19 +23,17 @@ def write_scenario(job: JobLog, cause: Finding) -> str:
 
 
 def _lines(job: JobLog, cause: Finding) -> Iterator[str]:
-    timeouts = [log.timeout for log in job.ranks.values() if log.timeout]
-    seconds = math.ceil(timeouts[0].milliseconds / 1000) if timeouts else _USUAL_TIMEOUT
-    seconds, world = min(max(seconds, _REAL_TIMEOUT), _LONGEST_TIMEOUT), job.world
+    first, world = next(iter(job.timeouts.values()), None), job.world
+    timeout = math.ceil(first.milliseconds / 1000) * SECOND if first else sizing.USUAL_TIMEOUT
+    timeout = min(max(timeout, sizing.REAL_TIMEOUT), sizing.LONGEST_TIMEOUT)
     yield "# Made by `dryrank import` from a log, on the default group and with small tensors."
     yield f"name: {json.dumps(cause.message[:200])}"
     yield f"world: {world}"
-    yield f"backend: {'nccl' if timeouts or cause.code == 'out-of-memory' else 'gloo'}"
-    if world > MOST_GPUS:
-        size = next(size for size in range(_USUAL_NODE, 0, -1) if not world % size)
-        yield f"cluster: {{nodes: {world // size}, gpus_per_node: {size}}}"
-    yield f"timeout: {seconds}s"
-    yield f"time_scale: {_REAL_TIMEOUT / seconds:.5f}"
-    if world > _MOST_RANKS_WITH_DATA:
+    yield f"backend: {'nccl' if first or cause.code == 'out-of-memory' else 'gloo'}"
+    yield from sizing.cluster_lines(world)
+    yield f"timeout: {timeout // SECOND}s"
+    yield f"time_scale: {sizing.REAL_TIMEOUT / timeout:.5f}"
+    if world > sizing.MOST_RANKS_WITH_DATA:
         yield "data: false"
     yield from ("steps:", "  - barrier  # connects")
     yield from _ending(job, cause)

@@ -37,7 +37,7 @@ def _odd_ones(sides: Mapping[int, Hashable], size: int) -> list[int] | None:
 
 
 def named_by_torch(job: JobLog) -> LogCause | None:
-    messages = [it.message for log in job.ranks.values() if (it := log.errors.get(Cause.PEERS))]
+    messages = [error.message for error in job.errors(Cause.PEERS).values()]
     if found := next(filter(None, map(_NAMED.search, messages)), None):
         named = {int(rank[:7]) for rank in re.findall(r"\d+", found[1])}
         others = {rank for rank, log in job.ranks.items() if log.has_waited}
@@ -158,7 +158,7 @@ def _behind_on_its_gpu(job: JobLog) -> LogCause | None:
 
 def _places(job: JobLog) -> dict[int, tuple[str, Hashable]]:
     """Returns the call in which each rank gave up, where that needs all of a group's members."""
-    errors = {rank: it for rank, log in job.ranks.items() if (it := log.errors.get(Cause.PEERS))}
+    errors = job.errors(Cause.PEERS)
     places: dict[int, tuple[str, Hashable]] = {}
     for rank, error in errors.items():
         function, frames = rows.function_of(error), rows.programs_frames(error.frames)

@@ -8,25 +8,20 @@ from collections.abc import Iterator, Sequence
 
 from emulator.backends.registry import DEFAULT_BACKEND
 from emulator.diagnosis.findings import Finding, partition
-from emulator.incidents.scenarios import endings, past, steps
+from emulator.incidents.scenarios import endings, past, sizing, steps
 from emulator.incidents.scenarios.endings import Ending
 from emulator.incidents.scenarios.layout import GroupLayout, spans
 from emulator.incidents.scenarios.steps import Item, MessageEnd, StepBlock, StepLoop, YamlStep
 from emulator.incidents.to_trace import ImportedJob
 from emulator.model.backend_traits import BackendTraits
-from emulator.model.job import MOST_GPUS
 from emulator.model.operations import POINT_TO_POINT, OpKind, Signature, counted_as
 from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call
 from emulator.model.trace.trace import Trace
-from emulator.model.units import HOUR, MILLISECOND, SECOND
+from emulator.model.units import MILLISECOND, SECOND
 
 _MOST_LINES = 40  # of the steps before the fault
-_MOST_RANKS_WITH_DATA = 64
 _MOST_DATA = 16 << 20  # in one step, on all ranks together
-_USUAL_NODE = 8
-_USUAL_TIMEOUT = 600 * SECOND
-_REAL_TIMEOUT = 3 * SECOND  # what a run on hardware is scaled to
 _ONE_ELEMENT = Signature(OpKind.SEND, "float32", ((1,),))
 
 
@@ -39,7 +34,8 @@ def write_scenario(imported: ImportedJob, cause: Finding | None) -> str:
     groups |= {group for group in trace.groups if group.traits is backend}
     pgs = [(group, pg) for group, pg in imported.pgs.items() if group in groups]
     layout = GroupLayout(trace.world, {group: pg.membership.description for group, pg in pgs})
-    timeout = min(max((focus and focus.group.timeout) or _USUAL_TIMEOUT, SECOND), 24 * HOUR)
+    timeout = (focus and focus.group.timeout) or sizing.USUAL_TIMEOUT
+    timeout = min(max(timeout, SECOND), sizing.LONGEST_TIMEOUT)
     ending = endings.ending(trace, cause, at_fault, layout, timeout) if cause else None
     blocks = past.blocks(_completed_calls(trace, at_fault, focus, layout), layout)
     items, is_cut = _shortened(blocks, ending, layout)
@@ -145,15 +141,14 @@ def _heading(
     yield f"name: {json.dumps(cause.message.partition(';')[0] if cause else 'A job with no fault')}"
     yield f"world: {layout.world}"
     yield f"backend: {backend.name}"
-    if backend.uses_gpus and layout.world > MOST_GPUS:  # more than one node can hold
-        size = next(size for size in range(_USUAL_NODE, 0, -1) if not layout.world % size)
-        yield f"cluster: {{nodes: {layout.world // size}, gpus_per_node: {size}}}"
+    if backend.uses_gpus:
+        yield from sizing.cluster_lines(layout.world)
     yield f"timeout: {_duration(timeout)}"
-    if cause and timeout > _REAL_TIMEOUT:
-        yield f"time_scale: {_REAL_TIMEOUT / timeout:.5f}".rstrip("0")
+    if cause and timeout > sizing.REAL_TIMEOUT:
+        yield f"time_scale: {sizing.REAL_TIMEOUT / timeout:.5f}".rstrip("0")
     uses = [step for step, _ in steps.flattened(items)]
     largest = max(step.nbytes for step in uses)
-    if layout.world > _MOST_RANKS_WITH_DATA or largest * layout.world > _MOST_DATA:
+    if layout.world > sizing.MOST_RANKS_WITH_DATA or largest * layout.world > _MOST_DATA:
         yield "data: false"
     if layout.mesh:
         yield f"mesh: {{{', '.join(f'{axis.name}: {axis.size}' for axis in layout.mesh)}}}"
